@@ -11,8 +11,12 @@ from pallas_gemm.configs import Config
 
 # Fastest first. They are imported on demand, because importing Pallas is slow.
 _MODULES = {
+    "ffi": "pallas_gemm._backends.ffi",
     "skinny": "pallas_gemm._backends.mosaic.skinny",
     "hopper": "pallas_gemm._backends.mosaic.hopper",
+    "blackwell": "pallas_gemm._backends.mosaic.blackwell",
+    "gluon": "pallas_gemm._backends.gluon",
+    "triton": "pallas_gemm._backends.triton",
     "xla": "pallas_gemm._backends.xla",
 }
 

@@ -79,6 +79,28 @@ class Problem:
         return f"{lead}M={self.m} N={self.n} K={self.k} {' x '.join(types)}"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightGradient:
+    """`result[e]` is the sum of `left[rows].T @ right[rows]` over the groups of expert `e`, and zero if it has none.
+
+    `left` is `[m, p]` and `right` is `[m, q]`. Groups mean what they do in a product, and a row in no live group
+    reaches nothing, even if it holds NaN.
+    """
+
+    m: int
+    p: int
+    q: int
+    experts: int
+    groups: int
+    dtype: np.dtype  # Of both operands.
+    out_dtype: np.dtype
+    precision: Any
+
+    @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.experts, self.p, self.q), self.out_dtype)
+
+
 def split_gate_and_up(array: Any, gating: Gating) -> tuple[Any, Any]:
     if gating == "interleaved":
         return array[..., 0::2], array[..., 1::2]

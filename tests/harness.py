@@ -10,7 +10,8 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 
-ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+_CAPABILITY = getattr(jax.devices()[0], "compute_capability", "")
+ON_GPU, ON_HOPPER, ON_BLACKWELL = bool(_CAPABILITY), _CAPABILITY == "9.0", _CAPABILITY.startswith("10.")
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
 # Half a unit in the last place of the result, with some room for the order of a float32 sum.
@@ -18,7 +19,13 @@ _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-18}
 
 
 def device_for(backend):
-    return pg.testing.simulate("sm_90") if backend != "xla" and not ON_HOPPER else contextlib.nullcontext()
+    arch, is_here = {
+        "skinny": ("sm_90", ON_HOPPER or ON_BLACKWELL),
+        "hopper": ("sm_90", ON_HOPPER),
+        "blackwell": ("sm_100", ON_BLACKWELL),
+        "triton": ("gfx942", ON_GPU),
+    }.get(backend, (None, True))
+    return contextlib.nullcontext() if is_here else pg.testing.simulate(arch)
 
 
 class ProductTest(parameterized.TestCase):

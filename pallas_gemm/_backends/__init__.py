@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import jax
 
 from pallas_gemm._device import Device
-from pallas_gemm._problem import Arrays, Problem
+from pallas_gemm._groups import Groups
+from pallas_gemm._problem import Arrays, Problem, WeightGradient
 
 
 class Backend(Protocol):
@@ -25,6 +26,16 @@ class Backend(Protocol):
         """Which field of the config cannot work, and its limit, or None if all can."""
 
     def run(self, problem: Problem, arrays: Arrays, config: Any, device: Device) -> jax.Array: ...
+
+
+class GradientBackend(Protocol):
+    """What a backend adds if it also has a kernel for the gradient of the weights. No size is 0."""
+
+    def why_no_weight_gradient(self, problem: WeightGradient, device: Device) -> str | None: ...
+
+    def weight_gradient(
+        self, problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+    ) -> jax.Array: ...
 
 
 def refusal(config: Any, field: str, expected: str) -> str:

@@ -1,0 +1,9 @@
+import dataclasses
+from typing import ClassVar
+
+from pallas_gemm.configs._base import Config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FfiConfig(Config):
+    backend: ClassVar[str] = "ffi"
