@@ -70,5 +70,5 @@ def _eager(*leaves: jax.Array, **params: Any) -> jax.Array:
 product_p.def_impl(_eager)
 product_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(product_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda"):
+for _platform in ("cpu", "cuda", "rocm"):
     mlir.register_lowering(product_p, functools.partial(_lower, _platform), platform=_platform)
