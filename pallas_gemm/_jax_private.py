@@ -20,6 +20,8 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend import core
 
+from pallas_gemm import _jax_private_rules
+
 _native_p = core.Primitive("pallas_gemm_native")
 _native_p.multiple_results = True
 
@@ -117,7 +119,8 @@ class Interpreter:
         self._compiling = threading.Lock()
 
     def __call__(self, *arrays: Any) -> np.ndarray:
-        with self._lock, jax.enable_x64(False), mock.patch.object(thread_map, "_run_jaxpr", self._run_thread):
+        own_threads = mock.patch.object(thread_map, "_run_jaxpr", self._run_thread)
+        with self._lock, jax.enable_x64(False), own_threads, _jax_private_rules.installed():
             try:
                 result = np.asarray(self._function(*self._moved(arrays)))
                 if gpu_callbacks.get_races().races_found:  # jax 0.11 only prints a race.

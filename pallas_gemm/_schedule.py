@@ -122,6 +122,12 @@ class Schedule:
         even_share = ceil_div(rows, maximum(row_tiles, 1) * self.cluster_m)
         return row_tiles, minimum(round_up(even_share, self.row_step), self.tile_m)
 
+    def _ranks(self, rank: Any) -> tuple[Any, Any]:
+        """A block's place in its cluster, along M and along N."""
+        if 1 in (self.cluster_m, self.cluster_n):
+            return (rank if self.cluster_m > 1 else 0), (rank if self.cluster_n > 1 else 0)
+        return rank & 1, rank >> 1
+
     def _tile(self, index: Any, rank: Any, span: "_Span", batch: Any) -> Tile:
         """Tile `index` of a span of rows. Tiles go down each panel's columns, and panels alternate direction."""
         panel = quotient(index, self.panel_m * self.column_tiles)
@@ -130,11 +136,12 @@ class Schedule:
         across = quotient(index, panel_height)
         down = panel * self.panel_m + index - across * panel_height
         across = jnp.where((panel & 1) == 1, self.column_tiles - 1 - across, across)
-        above = (down * self.cluster_m + (rank if self.cluster_m > 1 else 0)) * span.height
+        rank_m, rank_n = self._ranks(rank)
+        above = (down * self.cluster_m + rank_m) * span.height
         where: Any = None
         earlier = 0
         for plane, origin, start, end, tiles in self._planes:
-            block = (across - earlier) * self.cluster_n + (rank if self.cluster_n > 1 else 0)
+            block = (across - earlier) * self.cluster_n + rank_n
             here = [jnp.int32(value) for value in (plane, origin + block * self.tile_n, start, end)]
             if where is not None:
                 here = [jnp.where(across >= earlier, *pair) for pair in zip(here, where, strict=True)]

@@ -18,7 +18,7 @@ from jax.experimental import topologies
 
 CAN_COMPILE = importlib.util.find_spec("jax_cuda13_plugin") is not None
 
-_GPUS = {90: ("NVIDIA H100", 132), 100: ("NVIDIA B200", 148)}
+_GPUS = {90: ("NVIDIA H100", 132), 100: ("NVIDIA B200", 148), 103: ("NVIDIA B300", 148)}
 _COMMON = {
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
@@ -43,6 +43,7 @@ _COMMON = {
 class Compiled:
     hlo: str
     temporary_bytes: int
+    ptx: str
     sass: str
     report: str  # What ptxas said.
 
@@ -84,7 +85,7 @@ def compile_for(capability, function, *args):
             return "\n".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))
 
         temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
-        return Compiled(compiled.as_text(), temporary_bytes, dumped("*.sass*"), dumped("*.ptxas"))
+        return Compiled(compiled.as_text(), temporary_bytes, dumped("*.ptx"), dumped("*.sass*"), dumped("*.ptxas"))
 
 
 compile_for_h100 = functools.partial(compile_for, 90)

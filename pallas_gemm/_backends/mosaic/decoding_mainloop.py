@@ -69,7 +69,7 @@ class DecodingMainloop:
 
     def _floats(self, scale_bits: Any) -> list[list[Any]]:
         return [
-            [weight_scales.as_float(self.stages, block, Int.of(each)) for each in bits]
+            [weight_scales.as_float(self.stages.source(block), Int.of(each)) for each in bits]
             for block, bits in enumerate(scale_bits)
         ]
 

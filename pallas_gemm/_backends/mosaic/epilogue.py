@@ -11,7 +11,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic import fragments, pointwise
-from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.operands import gate_and_up_are_interleaved
 from pallas_gemm._backends.mosaic.store import Store, Window
 from pallas_gemm._problem import Arrays, Problem
@@ -24,7 +23,7 @@ def layout_for(problem: Problem, arrays: Arrays) -> fragments.Layout:
 
 @dataclasses.dataclass(frozen=True)
 class TileEpilogue:
-    """One consumer's part of a tile: `strips` strips of 64 columns, from `tile.column`."""
+    """One consumer's part of a tile: `strips` strips as wide as a fragment, from `tile.column`."""
 
     refs: Arrays
     store: Store
@@ -36,7 +35,7 @@ class TileEpilogue:
         return self.store.problem
 
     def _column(self, strip: Any) -> Any:
-        return self.tile.column + strip * COLUMNS
+        return self.tile.column + strip * self.store.layout.columns
 
     def _window(self, strip: Any, top: Any) -> Window:
         tile = self.tile
@@ -84,7 +83,7 @@ class TileEpilogue:
         """Finishes the fragments that `is_mine` picks by their number.
 
         `read(block, top, rows)` gives accumulators, `height` rows at most. With gating, blocks come in pairs:
-        gate then up, or 128 interleaved columns.
+        gate then up, or two of interleaved columns.
         """
         each = 2 if self.problem.gating else 1
 

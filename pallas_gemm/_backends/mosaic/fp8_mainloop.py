@@ -82,7 +82,7 @@ class Fp8Mainloop:
             own = Int.of(x_scales) + (Int.of(first) + thread // 32 * 16 + thread % 32 // 4) * 4
             of_rows = [Int(ptx.load_shared(own + 4 * down, 32)).as_float() for down in (0, 8)]
         of_blocks = [
-            weight_scales.as_float(self.stages, block, Int.of(bits[0])) if bits else one
+            weight_scales.as_float(self.stages.source(block), Int.of(bits[0])) if bits else one
             for block, bits in enumerate(w_bits)
         ]
         scales = [[arith.mulf(of_row, of_block) for of_row in of_rows] for of_block in of_blocks]

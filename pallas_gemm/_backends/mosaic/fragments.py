@@ -1,9 +1,10 @@
-"""Pieces of a result held in a warpgroup's registers, `[64 columns, rows]`, as the tensor cores leave them.
+"""Pieces of a result held in a warpgroup's registers, `[columns, rows]`, as the tensor cores leave them.
 
 A layout says which element each register holds. Pallas sees only elementwise work, and need not know it.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,17 +27,30 @@ COLUMNS = 64
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Thread `t` of warp `w` holds the left operand's lines `w * warp_stride + t // 4` and that plus `second`,
-    and two neighbouring lines out of every 8 of the right operand's.
+    once from each of `tiles`, and two neighbouring lines out of every 8 of the right operand's.
     """
 
     warp_stride: int
     second: int
-    weights_on_left: bool = True  # Otherwise a fragment always has 64 rows.
+    weights_on_left: bool = True  # Otherwise a fragment always has 64 rows for each of `tiles`.
+    tiles: tuple[int, ...] = (0,)
+    columns: int = COLUMNS
+
+    def right_lines(self, rows: int) -> int:
+        return rows if self.weights_on_left else self.columns
+
+    def shape(self, rows: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+        """On the device. It only counts the registers."""
+        return jax.ShapeDtypeStruct((COLUMNS * len(self.tiles), self.right_lines(rows)), dtype)
 
     def places(self, rows: int) -> list[tuple[int, int]]:
         """Each register's column and row, counted from `origin`."""
-        places = [(half, top + pair) for top in range(0, rows, 8) for half in (0, self.second) for pair in (0, 1)]
+        steps = itertools.product(self.tiles, range(0, self.right_lines(rows), 8), (0, self.second), (0, 1))
+        places = [(tile + half, top + pair) for tile, top, half, pair in steps]
         return places if self.weights_on_left else [place[::-1] for place in places]
+
+    def fragment(self, values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+        return from_registers(values, COLUMNS * len(self.tiles))
 
     def origin(self) -> tuple[Int, Int]:
         thread = ptx.thread_in_warpgroup()
@@ -58,26 +72,27 @@ def registers(fragment: mgpu.FragmentedArray) -> list[ir.Value]:
     return [vector.extract(pair, [], [index]) for pair in fragment.registers.flat for index in (0, 1)]
 
 
-def from_registers(values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+def from_registers(values: Sequence[ir.Value], left_lines: int = COLUMNS) -> mgpu.FragmentedArray:
     pair_type = ir.VectorType.get((2,), values[0].type)
     pairs = np.empty(len(values) // 2, object)
     for index in range(len(pairs)):
         pairs[index] = vector.from_elements(pair_type, list(values[2 * index : 2 * index + 2]))
     layout = mgpu.WGMMA_LAYOUT
     is_signed = True if isinstance(values[0].type, ir.IntegerType) else None
-    return fragmented_array(pairs.reshape(layout.registers_shape((COLUMNS, 4 * len(pairs)))), layout, is_signed)
+    shape = left_lines, len(values) * 128 // left_lines
+    return fragmented_array(pairs.reshape(layout.registers_shape(shape)), layout, is_signed)
 
 
 def indices(layout: Layout, rows: int, axis: int, first: Any) -> jax.Array:
     """Each element's column (axis 0) or row (axis 1), counted from `first`."""
     if interpreting():
-        return first + lax.broadcasted_iota(jnp.int32, (COLUMNS, rows), axis)
+        return first + lax.broadcasted_iota(jnp.int32, (layout.columns, rows), axis)
 
     def emit(_: Any, first: Any) -> Any:
         origin = layout.origin()[axis] + Int.of(first)
-        return from_registers([(origin + place[axis]).value for place in layout.places(rows)])
+        return layout.fragment([(origin + place[axis]).value for place in layout.places(rows)])
 
-    return native(emit, jnp.int32(first), results=shape_of(rows, jnp.int32))
+    return native(emit, jnp.int32(first), results=layout.shape(rows, jnp.int32))
 
 
 def load(
@@ -99,7 +114,7 @@ def load(
     lead = jnp.minimum(jnp.maximum(lead, 0), leads - 1)
     if interpreting():
         matrix = ref[lead] if transposed else ref[lead].T
-        columns = jnp.minimum(column + column_step * lax.iota(jnp.int32, COLUMNS), width - 1)
+        columns = jnp.minimum(column + column_step * lax.iota(jnp.int32, layout.columns), width - 1)
         return matrix[columns[:, None], jnp.minimum(row + lax.iota(jnp.int32, rows), height - 1)].astype(dtype)
 
     def emit(_: Any, ref: Any, lead: Any, row: Any, column: Any) -> Any:
@@ -119,22 +134,24 @@ def load(
 
         places = [(across * (width > 1), down * (height > 1)) for across, down in layout.places(rows)]
         values = {place: read(*place) for place in dict.fromkeys(places)}
-        return from_registers([values[place] for place in places])
+        return layout.fragment([values[place] for place in places])
 
-    return native(emit, ref, lead, row, column, results=shape_of(rows, dtype))
+    return native(emit, ref, lead, row, column, results=layout.shape(rows, dtype))
 
 
 def deinterleave(layout: Layout, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The even and the odd columns of two fragments side by side, in `layout`: `DEINTERLEAVED` or `ROWS_ON_LEFT`."""
+    """The even and the odd columns of two fragments side by side, which come out in `layout`."""
     if interpreting():
         both = jnp.concatenate([first, second])
         return both[0::2], both[1::2]
 
     def emit(_: Any, *halves: Any) -> Any:
         separate = _separate_across_quads if layout.weights_on_left else _separate_within_quads
-        return tuple(map(from_registers, separate(*map(registers, halves))))
+        tiles = zip(*(itertools.batched(registers(half), first.shape[1] // 2) for half in halves), strict=True)
+        evens, odds = zip(*(separate(*map(list, tile)) for tile in tiles), strict=True)
+        return tuple(layout.fragment([*itertools.chain(*parts)]) for parts in (evens, odds))
 
-    return native(emit, first, second, results=(shape_of(first.shape[1]),) * 2)
+    return native(emit, first, second, results=(jax.ShapeDtypeStruct(first.shape, first.dtype),) * 2)
 
 
 def _trade(place: Int, holders: int, near: ir.Value, far: ir.Value, stride: int) -> tuple[ir.Value, ir.Value]:

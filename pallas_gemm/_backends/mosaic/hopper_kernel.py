@@ -130,7 +130,9 @@ class _Block:
                 launch.plain_loop(plan.steps, step, ring.slot(first))
 
             def product() -> Any:
-                weight_scales.prefetch(stages)
+                for offset in range(0, plan.config.tile_n if plan.problem.w_format else 0, plan.w_box_rows):
+                    w, column = stages.weights(offset)
+                    weight_scales.prefetch(w, tile.expert, column, plan.w_box_rows)
                 self._for_height(tile, load_stages)
                 return products + 1
 

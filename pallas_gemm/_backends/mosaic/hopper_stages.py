@@ -69,6 +69,10 @@ class Stages:
         is_up, within = divmod(within, COLUMNS)
         return operands.weight_source(problem, weights, column + (strip * COLUMNS + within), is_up)
 
+    def source(self, block: int) -> Any:
+        """The operand behind a block of 64 columns. The blocks of a (gate, up) pair alternate."""
+        return self.refs.w[block % len(self.refs.w)]
+
     def boxes(self, height: int, slot: Any, step: Any) -> list[tma.Box]:
         plan, config, tile, buffers = self.plan, self.plan.config, self.tile, self.buffers
         boxes = []

@@ -23,9 +23,7 @@ RANK_AXIS = "rank"
 _THREAD_AXIS = "thread"
 INT = jax.ShapeDtypeStruct((), jnp.int32)
 
-# With two consumer warpgroups, these use up the 64K registers of a multiprocessor.
-_CONSUMER_REGISTERS = 232
-_HELPER_REGISTERS = 40
+_REGISTERS = 512  # For one thread of each warpgroup together.
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
 
@@ -68,20 +66,24 @@ def plain_loop[C](count: Any, body: Callable[[Any, C], C], carry: C) -> C:
     return lax.while_loop(lambda state: state[0] < count, step, (jnp.int32(0), carry))[1]
 
 
-def run_roles(consumer: Callable[[Any], None], consumers: int, helpers: Sequence[Callable[[], None]]) -> None:
+def run_roles(
+    consumer: Callable[[Any], None], consumers: int, helpers: Sequence[Callable[[], None]], helper_registers: int = 40
+) -> None:
     """Runs `consumer(index)` on each of the first warpgroups, and each helper on one warp of the last."""
     thread = warpgroup()
+    at_launch = _REGISTERS // (consumers + 1) // 8 * 8
+    consumer_registers = min((at_launch * (consumers + 1) - helper_registers) // consumers // 8 * 8, 232)
 
     def consume() -> None:
         if not interpreting():
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            plgpu.set_max_registers(consumer_registers, action="increase")
         consumer(thread)
 
     def help_out() -> None:
         if interpreting():  # It has no warps that run side by side, so each helper is a thread.
             warp = thread - consumers
         else:
-            plgpu.set_max_registers(_HELPER_REGISTERS, action="decrease")
+            plgpu.set_max_registers(helper_registers, action="decrease")
             warp = _jax_private.native(lambda _: (ptx.Int(mgpu.warp_idx(sync=True)) % 4).as_scalar(), results=INT)
         for index, helper in enumerate(helpers):
             pl.when(warp == index)(helper)

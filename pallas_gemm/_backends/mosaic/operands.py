@@ -29,6 +29,22 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
+def why_not_on_tensor_cores(problem: Problem) -> str | None:
+    """For the kernels that take every type."""
+    if reason := why_not_tf32(problem.precision):
+        return reason
+    if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
+        return f"8-bit and 4-bit weights are decoded to 16 bits, which cannot hold the {problem.x_dtype} of x"
+    return why_not(problem)
+
+
+def why_not_tf32(precision: object) -> str | None:
+    is_pair = isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
+    if precision is None or is_pair or precision == lax.DotAlgorithmPreset.TF32_TF32_F32:
+        return None
+    return "its float32 products are TensorFloat-32, and the precision asks for something else"
+
+
 def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
     """`x` in `x_dtype`, `x` and `w` with aligned rows, and side arrays in types that a kernel loads."""
     weights, groups = arrays.w, arrays.groups

@@ -163,8 +163,10 @@ def evaluate(program: Program, inputs: Sequence[jax.Array]) -> jax.Array:
     if interpreting():
         return program(*inputs).astype(jnp.float32)
 
+    shape = inputs[0].shape
+
     def emit(_: Any, inputs: Any) -> Any:
         elements = zip(*map(fragments.registers, inputs), strict=True)
-        return fragments.from_registers([_on_registers(program, element) for element in elements])
+        return fragments.from_registers([_on_registers(program, element) for element in elements], shape[0])
 
-    return native(emit, list(inputs), results=fragments.shape_of(inputs[0].shape[1]))
+    return native(emit, list(inputs), results=jax.ShapeDtypeStruct(shape, jnp.float32))

@@ -1,6 +1,9 @@
 """Writes fragments to the result, through a ring of buffers in shared memory."""
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +16,6 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import memref
 
 from pallas_gemm._backends.mosaic import fragments, ptx, tma
-from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.launch import interpreting
 from pallas_gemm._backends.mosaic.operands import ALIGNMENT_BYTES
 from pallas_gemm._backends.mosaic.ptx import Int
@@ -23,27 +25,44 @@ from pallas_gemm._jax_private import native
 from pallas_gemm._problem import Problem
 
 
-def tma_can_store(problem: Problem) -> bool:
-    """TMA needs aligned rows, and can stop short in a box's columns only at the array's edge."""
-    return (
-        not problem.transpose_out
-        and problem.out_n * problem.out_dtype.itemsize % ALIGNMENT_BYTES == 0
-        and all(start * problem.out_dtype.itemsize % ALIGNMENT_BYTES == 0 for _, start, _ in problem.planes)
-        and all(start % 8 == 0 and (end - start) % COLUMNS == 0 for _, start, end in problem.planes[:-1])
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class StagedStore:
+    """A buffer holds a fragment as `[rows, columns]`, or the other way round if it `transposes`.
+
+    The second axis is its minor one, and is cut into swizzled boxes `swizzle` bytes wide.
+    """
+
     problem: Problem
     layout: fragments.Layout
     out: Any
-    buffers: Any  # [consumers, buffers, rows, 64]
+    buffers: Any  # [consumers, buffers, rows, columns]
     consumer: Any
+    swizzle: int = tma.ROW_BYTES
+    transposes: bool = False
 
     @property
     def rows(self) -> int:
-        return self.buffers.shape[2]
+        return self.buffers.shape[3 if self.transposes else 2]
+
+    @property
+    def _itemsize(self) -> int:
+        return self.problem.out_dtype.itemsize
+
+    @property
+    def _uses_tma(self) -> bool:
+        """TMA needs aligned rows, and can stop short in a box's columns only at the array's edge."""
+        problem, unit = self.problem, ALIGNMENT_BYTES // self._itemsize
+        if problem.transpose_out:
+            return self.transposes and problem.m % unit == 0
+        return problem.out_n % unit == 0 and all(end % self.layout.columns == 0 for *_, end in problem.planes[:-1])
+
+    def _is_whole_box(self, window: Window) -> Any:
+        """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
+        problem = self.problem
+        has_rows = (window.rows == self.rows) | (window.row + window.rows == problem.m)
+        has_columns = (window.column + self.layout.columns <= window.end) | (window.end == problem.out_n)
+        is_aligned = (window.row & (ALIGNMENT_BYTES // self._itemsize - 1)) == 0
+        return has_rows & has_columns & is_aligned & (window.column >= window.start) & (window.column < window.end)
 
     def write(self, fragment: jax.Array, window: Window, position: Any) -> None:
         """With several buffers one barrier serves twice: after it, this one is filled, and the next is free."""
@@ -52,111 +71,131 @@ class StagedStore:
         if interpreting():
             if count == 1:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            buffer = self.buffers.at[self.consumer, slot]
-            buffer[pl.ds(0, fragment.shape[1])] = fragment.T.astype(self.problem.out_dtype)
+            buffer, values = self.buffers.at[self.consumer, slot], fragment if self.transposes else fragment.T
+            buffer[pl.ds(0, len(values))] = values.astype(self.problem.out_dtype)
             plgpu.commit_smem()
             plgpu.wait_smem_to_gmem(max(count - 2, 0), wait_read_only=True)
             self._interpret_copy(buffer, window)
             return
 
-        def emit(lowering: Any, fragment: Any, buffers: Any, index: Any, out: Any, window: Window) -> None:
-            buffer_bytes = self.rows * COLUMNS * self.problem.out_dtype.itemsize
-            buffer = Int.of(buffers) + Int.of(index) * buffer_bytes
-            window = Window(*map(Int.of, window))
-            if count == 1:
-                ptx.wait_until_stores_have_read(0)
-                mgpu.warpgroup_barrier()
-            self._stage(fragment, buffer)
-            if tma_can_store(self.problem):
-                ptx.fence_shared_for_tma()
-                ptx.wait_until_stores_have_read(max(count - 2, 0))
-                mgpu.warpgroup_barrier()
-                self._copy_by_tma(lowering, buffer, out, window)
-            else:
-                mgpu.warpgroup_barrier()
-                self._copy_by_threads(buffer, out, window)
+        def with_buffer(action: Callable[..., None], *values: Any) -> None:
+            def emit(lowering: Any, buffers: Any, index: Any, out: Any, window: Window, *values: Any) -> None:
+                buffer = Int.of(buffers) + Int.of(index) * (self.rows * self.layout.columns * self._itemsize)
+                action(lowering, buffer, out, Window(*map(Int.of, window)), *values)
 
-        index = self.consumer * count + slot
-        native(emit, fragment, self.buffers, index, self.out, window, writes=[self.buffers, self.out])
+            index = self.consumer * count + slot
+            native(emit, self.buffers, index, self.out, window, *values, writes=[self.buffers, self.out])
+
+        with_buffer(self._fill_buffer, fragment)
+        if self._uses_tma and self.transposes:
+            copies = (functools.partial(with_buffer, copy) for copy in (self._copy_transposed, self._copy_by_threads))
+            lax.cond(self._is_whole_box(window), *copies)
+        else:
+            with_buffer(self._copy_by_tma if self._uses_tma else self._copy_by_threads)
+        if self._uses_tma:
+            native(lambda _: ptx.commit_stores())
 
     def drain(self) -> None:
         """A block's shared memory must outlive the stores that read it."""
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
 
-    def _offset(self, row: Int, column: Int) -> Int:
-        """A buffer is one box of 128-byte rows, or two for float32."""
-        byte = column * self.problem.out_dtype.itemsize
-        return byte // tma.ROW_BYTES * (self.rows * tma.ROW_BYTES) + tma.swizzled(row, byte % tma.ROW_BYTES)
+    def _oriented[T](self, row: T, column: T) -> tuple[T, T]:
+        """Along the buffer's major and minor axes."""
+        return (column, row) if self.transposes else (row, column)
 
-    def _stage(self, fragment: Any, buffer: Int) -> None:
-        values, rows = fragments.registers(fragment), fragment.shape[1]
-        if self.problem.out_dtype.itemsize == 4:
-            column, row = self.layout.origin()
-            for value, (across, down) in zip(values, self.layout.places(rows), strict=True):
-                address = buffer + self._offset(row + down % 8, column + across)
-                ptx.store_shared(address + down // 8 * (8 * tma.ROW_BYTES), value)
-            return
+    def _offset(self, major: Int, minor: Int) -> Int:
+        byte, box_bytes = minor * self._itemsize, self.buffers.shape[2] * self.swizzle
+        return byte // self.swizzle * box_bytes + tma.swizzled(major, byte % self.swizzle, self.swizzle)
+
+    def _fill_buffer(self, _: Any, buffer: Int, out: Any, window: Window, fragment: Any) -> None:
+        count = self.buffers.shape[1]
+        if count == 1:
+            ptx.wait_until_stores_have_read(0)
+            mgpu.warpgroup_barrier()
+        (self._stage_floats if self._itemsize == 4 else self._stage_halves)(fragment, buffer)
+        if self._uses_tma:
+            ptx.fence_shared_for_tma()
+            ptx.wait_until_stores_have_read(max(count - 2, 0))
+        mgpu.warpgroup_barrier()
+
+    def _stage_floats(self, fragment: Any, buffer: Int) -> None:
+        major, minor = self._oriented(*self.layout.origin()[::-1])
+        for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
+            down, across = self._oriented(*place[::-1])
+            address = buffer + self._offset(major + down % 8, minor + across)
+            ptx.store_shared(address + down // 8 * (8 * self.swizzle), value)
+
+    def _stage_halves(self, fragment: Any, buffer: Int) -> None:
+        """Each lane names one row of one of four 8 by 8 matrices: two along the left operand, then the next two."""
+        layout, values = self.layout, fragments.registers(fragment)
         kind = "bf16" if self.problem.out_dtype == jnp.bfloat16 else "f16"
         pairs = [ptx.pack_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
         thread = ptx.thread_in_warpgroup()
-        if not self.layout.weights_on_left:
-            # Each lane names one row of one of four 8 by 8 matrices: one above another, then the two beside them.
-            row, column = thread // 32 * self.layout.warp_stride + thread % 16, thread % 32 // 16 * 8
-            for across in range(0, COLUMNS, 16):
-                address = buffer + self._offset(row, column + across)
-                ptx.store_matrices(address, pairs[across // 4 : across // 4 + 4], transposed=False)
-            return
-        # Here the four are two side by side, then the two below.
-        column = thread // 32 * self.layout.warp_stride + thread // 8 % 2 * self.layout.second
-        address = buffer + self._offset(thread % 32 // 16 * 8 + thread % 8, column)
-        for top in range(0, rows, 16):
-            ptx.store_matrices(address + top * tma.ROW_BYTES, pairs[top // 4 : top // 4 + 4], transposed=True)
+        left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8
+        left_is_minor = layout.weights_on_left != self.transposes
+        steps = itertools.product(layout.tiles, range(0, fragment.shape[1], 16))
+        for (tile, top), registers in zip(steps, itertools.batched(pairs, 4), strict=True):
+            major, down, minor = (right, top, left + tile) if left_is_minor else (left, tile, right + top)
+            address = buffer + self._offset(major + thread % 8, minor) + down * self.swizzle
+            ptx.store_matrices(address, registers, transposed=left_is_minor)
+
+    def _boxes(self, buffer: Int) -> list[tuple[Int, int]]:
+        """Each box's address, and where along the minor axis it starts."""
+        major, minor = self.buffers.shape[2:]
+        starts = range(0, minor, self.swizzle // self._itemsize)
+        return [(buffer + box * major * self.swizzle, start) for box, start in enumerate(starts)]
 
     def _copy_by_tma(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
-        box_columns = tma.ROW_BYTES // self.problem.out_dtype.itemsize
         view = _SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n)
-        tensor_map = lowering.tensor_map(out, (1, self.rows, box_columns), view)
+        tensor_map = lowering.tensor_map(out, (1, self.rows, self.swizzle // self._itemsize), view, self.swizzle)
         end_row = window.batch * self.problem.m + window.row + window.rows
-        for box, across in enumerate(range(0, COLUMNS, box_columns)):
+        for address, across in self._boxes(buffer):
             start = end_row, Int.of(self.rows) - window.rows, window.column + across
             wanted = (window.column + across < window.end) & Int(lowering.warpgroup_leader)
-            ptx.store_box(buffer + box * self.rows * tma.ROW_BYTES, tensor_map, start, wanted)
-        ptx.commit_stores()
+            ptx.store_box(address, tensor_map, start, wanted)
 
-    def _copy_by_threads(self, buffer: Int, out: Any, window: Window) -> None:
+    def _copy_transposed(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+        box = 1, self.layout.columns, self.swizzle // self._itemsize
+        tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
+        for address, down in self._boxes(buffer):
+            wanted = (Int.of(down) < window.rows) & Int(lowering.warpgroup_leader)
+            ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
+
+    def _copy_by_threads(self, _: Any, buffer: Int, out: Any, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""
-        problem, thread = self.problem, ptx.thread_in_warpgroup()
+        problem, thread, columns = self.problem, ptx.thread_in_warpgroup(), self.layout.columns
         batch_size = 4  # Loads in flight.
 
         def place(index: Int) -> tuple[Int, Int]:
             if problem.transpose_out:
                 return index % self.rows, index // self.rows
-            return index // COLUMNS, index % COLUMNS
+            return index // columns, index % columns
 
-        @mgpu.fori(Int.of(self.rows * COLUMNS // (128 * batch_size)).value, None)
+        @mgpu.fori(Int.of(self.rows * columns // (128 * batch_size)).value, None)
         def _(turn: ir.Value, _: None) -> None:
             places = [place((Int(turn) * batch_size + each) * 128 + thread) for each in range(batch_size)]
-            values = [ptx.load_shared(buffer + self._offset(*at), 8 * problem.out_dtype.itemsize) for at in places]
+            values = [ptx.load_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
             for (down, across), value in zip(places, values, strict=True):
                 store_element(problem, out, window, down, across, value)
 
     def _interpret_copy(self, buffer: Any, window: Window) -> None:
         def by_threads() -> None:
-            interpret_store(self.problem, self.out, buffer[...], window)
+            interpret_store(self.problem, self.out, buffer[...].T if self.transposes else buffer[...], window)
 
-        if not tma_can_store(self.problem):
+        if not self._uses_tma:
             by_threads()
             return
 
         def whole_box() -> None:
-            target = self.out.at[window.batch, pl.ds(window.row, self.rows), pl.ds(window.column, COLUMNS)]
-            plgpu.copy_smem_to_gmem(buffer, target)
+            extent = self._oriented(pl.ds(window.row, self.rows), pl.ds(window.column, self.layout.columns))
+            plgpu.copy_smem_to_gmem(buffer, self.out.at[window.batch, *extent])
 
         def cut_box() -> None:  # Its size is dynamic, which the interpreter's copies cannot be.
             by_threads()
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        lax.cond((window.rows == self.rows) & (window.column < window.end), whole_box, cut_box)
+        is_whole = (window.rows == self.rows) & (window.column < window.end)
+        lax.cond(self._is_whole_box(window) if self.transposes else is_whole, whole_box, cut_box)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,6 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_gemm._backends.mosaic import fragments, ptx
-from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._jax_private import native
@@ -85,9 +84,10 @@ def store_element(problem: Problem, out: ir.Value, window: Window, down: Int, ac
 
 
 def interpret_store(problem: Problem, out: Any, values: jax.Array, window: Window) -> None:
-    """The interpreter's twin of all threads storing `values [rows, 64]`."""
+    """The interpreter's twin of all threads storing `values [rows, columns]`."""
+    width = values.shape[1]
     first = jnp.maximum(window.start - window.column, 0)
-    last = jnp.clip(window.end - window.column, first, COLUMNS)
+    last = jnp.clip(window.end - window.column, first, width)
 
     def put(height: int, down: Any, width: int, across: Any) -> None:
         part = lax.dynamic_slice(values, (down, across), (height, width))
@@ -99,7 +99,7 @@ def interpret_store(problem: Problem, out: Any, values: jax.Array, window: Windo
 
     # Only sizes that can occur, because every copy traced here is slow to compile.
     unaligned = any(start % 8 or end % 8 for _, start, end in problem.planes)
-    widths = [width for width in (COLUMNS, 8, 1) if width <= problem.out_n and (width > 1 or unaligned)]
+    widths = [size for size in (width, 8, 1) if size <= problem.out_n and (size > 1 or unaligned)]
     heights = [height for height in (8, 1) if height <= problem.m]
 
     def put_rows(height: int, down: Any) -> None:

@@ -1,4 +1,4 @@
-"""TMA loads into shared memory, in swizzled rows of 64 or 128 bytes, or as one plain row of any length.
+"""TMA loads into shared memory, in swizzled rows of 32 to 128 bytes, or in plain rows that are longer.
 
 Pallas's own copies need row offsets in multiples of 8 there. These start at any row, and what lies outside
 the array arrives as zeros.
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic import ptx, ptx_sm100
 from pallas_gemm._backends.mosaic.launch import RANK_AXIS, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import ARRIVAL
@@ -29,12 +29,17 @@ class Box(NamedTuple):
     rows: int
     target: Any  # [rows, elements in a row]
     target_row: Any  # A multiple of 8, if swizzled.
-    sharers: int  # Blocks of the cluster that want this same box. Each loads a part for all of them.
+    sharers: int = 1  # Blocks of the cluster that want this same box. Each loads a part for all of them.
     evict_first: bool = False  # From the L2 cache.
+    rank_step: int = 1  # From one sharer to the next.
 
     @property
     def row_bytes(self) -> int:
         return self.target.shape[-1] * self.target.dtype.itemsize
+
+    @property
+    def swizzle(self) -> int | None:
+        return self.row_bytes if self.rows > 1 and self.row_bytes <= ROW_BYTES else None
 
 
 def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
@@ -57,15 +62,21 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
         ptx.arrive_expecting_bytes(barrier, sum(box.rows * box.row_bytes for box in boxes), leader)
         for box, (source, start, target, target_row) in zip(boxes, places, strict=True):
             part = max(box.rows // box.sharers, 1)
-            skipped = ptx.rank_in_cluster() * part if part < box.rows else 0
+            rank = ptx.rank_in_cluster() if box.sharers > 1 else Int.of(0)
+            place = rank // box.rank_step % box.sharers
+            skipped = place * part if part < box.rows else 0
             # The first block loads a single row for all.
-            loads = Int(leader) & (ptx.rank_in_cluster() < 1) if box.rows < box.sharers else leader
+            loads = Int(leader) & (place < 1) if box.rows < box.sharers else leader
             shape = [1] * (len(start) - 1) + [box.target.shape[-1]]
             shape[box.row_axis] = part
             origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(start)]
             address = Int.of(target) + (Int.of(target_row) + skipped) * box.row_bytes
-            tensor_map = lowering.tensor_map(source, tuple(shape), swizzle=box.row_bytes if box.rows > 1 else None)
-            ptx.load_box(address, tensor_map, origin, barrier, box.sharers, loads, box.evict_first)
+            tensor_map = lowering.tensor_map(source, tuple(shape), swizzle=box.swizzle)
+            blocks = ptx_sm100.blocks_mask(rank - place * box.rank_step, box.sharers, box.rank_step)
+            if box.sharers > 1:
+                ptx_sm100.load_box(address, tensor_map, origin, barrier, blocks, loads, box.evict_first)
+            else:
+                ptx.load_box(address, tensor_map, origin, barrier, box.sharers, loads, box.evict_first)
         ptx.arrive(barrier, ARRIVAL - 1, leader)
 
     places = [(box.source, [*map(jnp.int32, box.start)], box.target, jnp.int32(box.target_row)) for box in boxes]

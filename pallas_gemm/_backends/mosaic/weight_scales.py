@@ -23,28 +23,24 @@ from pallas_gemm._jax_private import native
 from pallas_gemm._qarray import QArray
 
 
-def _element(w: QArray, expert: Int, column: Int) -> Int:
+def first_element(w: QArray, expert: Int, column: Int) -> Int:
     """Where a column's scales start. Columns past the end take the last one's."""
     _, rows, count = w.scales.shape
     row = (column // FORMATS[w.format].block_rows).at_most(rows - 1)
     return (expert.widened() * rows + row.widened()) * count
 
 
-def prefetch(stages: Stages) -> None:
+def prefetch(w: QArray, expert: Any, column: Any, columns: int) -> None:
     """For the producer, at the start of a tile."""
-    plan = stages.plan
-    if plan.problem.w_format is None or interpreting():
-        return
-    for offset in range(0, plan.config.tile_n, plan.w_box_rows):
-        w, column = stages.weights(offset)
 
-        def emit(lowering: Any, ref: Any, expert: Any, column: Any, w: QArray = w) -> None:
-            first = _element(w, Int.of(expert), Int.of(column))
-            end = _element(w, Int.of(expert), Int.of(column) + (plan.w_box_rows - 1)) + w.scales.shape[2]
-            start, stop = (ptx.global_address(ref, element) & -ALIGNMENT_BYTES for element in (first, end))
-            ptx.prefetch_bytes(start, (stop - start).narrowed(), when=(start < stop) & Int(lowering.warp_leader))
+    def emit(lowering: Any, ref: Any, expert: Any, column: Any) -> None:
+        first = first_element(w, Int.of(expert), Int.of(column))
+        end = first_element(w, Int.of(expert), Int.of(column) + (columns - 1)) + w.scales.shape[2]
+        start, stop = (ptx.global_address(ref, element) & -ALIGNMENT_BYTES for element in (first, end))
+        ptx.prefetch_bytes(start, (stop - start).narrowed(), when=(start < stop) & Int(lowering.warp_leader))
 
-        native(emit, w.scales, stages.tile.expert, column)
+    if not interpreting():
+        native(emit, w.scales, expert, column)
 
 
 def load(stages: Stages, step: Any, places: Callable[[], Sequence[tuple[Int, Int]]], count: int) -> list[list[Any]]:
@@ -63,7 +59,7 @@ def load(stages: Stages, step: Any, places: Callable[[], Sequence[tuple[Int, Int
             bits = []
             for across, along in places():
                 index = (first + along).at_most(w.scales.shape[2] - 1)
-                address = ptx.global_address(ref, _element(w, expert, column + across) + index.widened())
+                address = ptx.global_address(ref, first_element(w, expert, column + across) + index.widened())
                 bits.append(ptx.load_global_unsigned(address, 8 * w.scales.dtype.itemsize).as_scalar())
             return bits
 
@@ -73,9 +69,8 @@ def load(stages: Stages, step: Any, places: Callable[[], Sequence[tuple[Int, Int
     return [of_block(*stages.weights(block * COLUMNS)) for block in range(stages.plan.blocks)]
 
 
-def as_float(stages: Stages, block: int, bits: Int) -> ir.Value:
-    """The float32 that `load` read the bits of."""
-    w = stages.refs.w[block % len(stages.refs.w)]  # The blocks of a (gate, up) pair alternate.
+def as_float(w: QArray, bits: Int) -> ir.Value:
+    """The float32 of a scale of `w`."""
     return _FLOAT_OF_BITS[(FORMATS[w.format].scale_dtype or w.scales.dtype).name](bits)
 
 
@@ -97,7 +92,12 @@ _FLOAT_OF_BITS: dict[str, Callable[[Int], ir.Value]] = {
 def interpret_load(stages: Stages, block: int, step: Any) -> jax.Array:
     """The interpreter's twin of `load`: a block's scales for one step, `[64, scales in a step]`."""
     w, column = stages.weights(block * COLUMNS)
-    format, (_, rows, count) = FORMATS[w.format], w.scales.shape
-    each = stages.plan.depth // format.block_k
-    row = jnp.minimum((column + lax.iota(jnp.int32, COLUMNS)) // format.block_rows, rows - 1)
-    return w.scales[stages.tile.expert][row[:, None], jnp.minimum(step * each + lax.iota(jnp.int32, each), count - 1)]
+    each = stages.plan.depth // FORMATS[w.format].block_k
+    return interpret_gather(w, (stages.tile.expert, column, step * each), (COLUMNS, each))
+
+
+def interpret_gather(w: QArray, start: tuple[Any, Any, Any], shape: tuple[int, int]) -> jax.Array:
+    """`[columns, scales]`, from (expert, column, scale)."""
+    (expert, column, first), (_, rows, count) = start, w.scales.shape
+    row = jnp.minimum((column + lax.iota(jnp.int32, shape[0])) // FORMATS[w.format].block_rows, rows - 1)
+    return w.scales[expert][row[:, None], jnp.minimum(first + lax.iota(jnp.int32, shape[1]), count - 1)]

@@ -1,0 +1,39 @@
+"""The "blackwell" backend, as dispatch sees it."""
+
+import jax
+
+from pallas_gemm._backends.mosaic import crossover, operands
+from pallas_gemm._backends.mosaic.blackwell import limits
+from pallas_gemm._backends.mosaic.blackwell.defaults import candidate_configs, default_config
+from pallas_gemm._backends.mosaic.blackwell.plan import Plan
+from pallas_gemm._device import Device
+from pallas_gemm._problem import Arrays, Problem
+from pallas_gemm.configs import BlackwellConfig
+
+__all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
+
+
+def _why_not_here(device: Device) -> str | None:
+    if device.capability not in (100, 103):
+        return f"it needs an SM100 or SM103 GPU, and the device is {device.arch}"
+    return None
+
+
+def why_not(problem: Problem, device: Device) -> str | None:
+    return _why_not_here(device) or operands.why_not_on_tensor_cores(problem)
+
+
+def why_slow(problem: Problem, device: Device) -> str | None:
+    return crossover.why_xla_is_faster(problem)
+
+
+def config_fault(problem: Problem, config: BlackwellConfig, device: Device) -> str | None:
+    return limits.fault(Plan(problem, config))
+
+
+def run(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Device) -> jax.Array:
+    # Imported late, because importing Pallas is slow and dispatch does not need it.
+    from pallas_gemm._backends.mosaic.blackwell import kernel, scale_layout
+
+    plan = Plan(problem, config)
+    return kernel.run(plan, scale_layout.prepared(plan, arrays), device)
