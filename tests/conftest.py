@@ -1,5 +1,19 @@
 import os
 
+import pytest
+
 # Test processes share one GPU, so each returns the memory that it has finished with.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow tests, as on a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    from tests.harness import ON_GPU  # Starts JAX, which reads the settings above.
+
+    if not (ON_GPU or config.getoption("--exhaustive")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
