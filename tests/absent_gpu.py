@@ -3,9 +3,11 @@
 Mosaic fixes its target at the first compilation, so any GPU but Hopper needs a process of its own.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
+import multiprocessing
 import os
 import pathlib
 import re
@@ -43,6 +45,7 @@ _COMMON = {
 class Compiled:
     hlo: str
     temporary_bytes: int
+    passes: str  # The MLIR after each pass.
     ptx: str
     sass: str
     report: str  # What ptxas said.
@@ -85,7 +88,14 @@ def compile_for(capability, function, *args):
             return "\n".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))
 
         temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
-        return Compiled(compiled.as_text(), temporary_bytes, dumped("*.ptx"), dumped("*.sass*"), dumped("*.ptxas"))
+        dumps = map(dumped, ("*passes.log", "*.ptx", "*.sass*", "*.ptxas"))
+        return Compiled(compiled.as_text(), temporary_bytes, *dumps)
+
+
+@functools.cache
+def process_for(capability):
+    """Submit to it all that compiles for this GPU."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 compile_for_h100 = functools.partial(compile_for, 90)

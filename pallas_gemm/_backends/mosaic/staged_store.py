@@ -210,10 +210,14 @@ class _SlidingRows(mgpu.MemRefTransform):
     height: int
     columns: int
 
+    @property
+    def offset(self) -> int:
+        return -self.height * self.columns
+
     def apply(self, ref: ir.Value) -> ir.Value:
         shape, strides = (self.rows + 1, self.height, self.columns), (self.columns, self.columns, 1)
         dynamic, source = ir.ShapedType.get_dynamic_stride_or_offset(), ir.MemRefType(ref.type)
         layout = ir.StridedLayoutAttr.get(dynamic, list(strides))
         view = ir.MemRefType.get(list(shape), source.element_type, layout, source.memory_space)
-        offset = ptx.constant(ir.IndexType.get(), -self.height * self.columns)
+        offset = ptx.constant(ir.IndexType.get(), self.offset)
         return memref.reinterpret_cast(view, ref, [offset], [], [], [dynamic], list(shape), list(strides))

@@ -61,8 +61,10 @@ class Finisher:
 
     def corner(self, turn: Any) -> tuple[Any, Any]:
         """A fragment's first row and column, within the block's part of the tile."""
-        number = turn * self.plan.rings.finishers + self.store.consumer
-        down = quotient(number, self._across)
+        finishers = self.plan.rings.finishers
+        number = turn * finishers + self.store.consumer
+        is_known = isinstance(turn, int) and self._across % finishers == 0
+        down = turn * finishers // self._across if is_known else quotient(number, self._across)
         return down * self.store.rows, (number - down * self._across) * self.layout.columns
 
     def weights(self, turn: Any, part: int) -> tuple[Any, Any]:

@@ -87,7 +87,7 @@ class Pipeline:
         """Runs finishers and then feeders as consumers, and each helper on a warp of one more warpgroup."""
         consumers = self.rings.finishers + self.rings.feeders
         self._meet()
-        launch.run_roles(consumer, consumers, helpers, helper_registers=56)
+        launch.run_roles(consumer, consumers, helpers, helper_registers=40 if self.rings.promotes else 56)
         if self.rings.ctas > 1:  # Before it frees tensor memory.
             self._meet()
 

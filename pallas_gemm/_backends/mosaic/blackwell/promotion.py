@@ -40,17 +40,14 @@ class Promotion:
             totals, w_scales = carry
             following = self._w_scales(index + 1)
 
-            def add(slot: Any, first_column: Any) -> Any:
-                def add_turn(turn: int) -> Any:
-                    action = functools.partial(self._add, slot, first_column, turn, totals[turn], w_scales[turn])
-                    return finisher.if_it_has_rows(turn, action, totals[turn])
+            x_scales = pipeline.with_stage(position + index, self._x_scales)
 
-                return [add_turn(turn) for turn in self._turns]
+            def add(first_column: Any, turn: int) -> Any:
+                scales = x_scales[turn], w_scales[turn]
+                action = functools.partial(self._add, first_column, turn, totals[turn], *scales)
+                return finisher.if_it_has_rows(turn, action, totals[turn])
 
-            def with_sums(slot: Any) -> Any:
-                return pipeline.with_sums(position + index, functools.partial(add, slot))
-
-            return pipeline.with_stage(position + index, with_sums), following
+            return pipeline.with_sums(position + index, lambda at: [add(at, turn) for turn in self._turns]), following
 
         zeros = [[self._zeros()] * plan.parts for _ in self._turns]
         totals, _ = launch.plain_loop(plan.steps, step, (zeros, self._w_scales(0)))
@@ -81,31 +78,47 @@ class Promotion:
 
         return [[load(turn, part) for part in range(finisher.plan.parts)] for turn in self._turns]
 
-    def _add(self, slot: Any, first_column: Any, turn: int, totals: Any, w_scales: Any) -> list[jax.Array]:
+    def _x_scales(self, slot: Any) -> list[Any]:
+        """For each turn, a fragment of the scales of its rows. Turns with the same rows share one."""
         finisher, stages = self.finisher, self.finisher.stages
-        top, _ = finisher.corner(turn)
-        strip = quotient(top, LANES)
-        row, first = slot * finisher.plan.x_strips + strip, lead_in(stages.first_row) + top - strip * LANES
-        sums = [finisher.read(first_column, turn, part) for part in range(len(totals))]
-        parts = list(zip(totals, sums, (scale.astype(jnp.float32) for scale in w_scales), strict=True))
-        if not interpreting():
-            results = [finisher.layout.shape(finisher.store.rows)] * len(parts)
-            return native(self._emit, stages.strips.x, row * STRIP_WORDS + first, parts, results=results)
-        x_scales = 1.0 if stages.strips.x is None else stages.strips.x[row, pl.ds(first, finisher.store.rows)][None]
-        return [total + partial * (x_scales * w_scale) for total, partial, w_scale in parts]
+        if stages.strips.x is None:
+            return [None for _ in self._turns]
+        layout, rows = finisher.layout, finisher.store.rows
 
-    def _emit(self, _: Any, strips: Any, first: Any, parts: Any) -> list[Any]:
-        layout = self.finisher.layout
-        rows = [row for _, row in layout.places(self.finisher.store.rows)]
-        x_scales = dict.fromkeys(rows, ptx.constant(ir.F32Type.get(), 1.0))
-        if strips is not None:
-            own = Int.of(strips) + (Int.of(first) + layout.origin()[1]) * 4
-            x_scales = {row: Int(ptx.load_shared(own + 4 * row, 32)).as_float() for row in x_scales}
+        def emit(_: Any, strips: Any, first: Any) -> Any:
+            own, places = Int.of(strips) + (Int.of(first) + layout.origin()[1]) * 4, layout.places(rows)
+            loaded = {
+                row: Int(ptx.load_shared(own + 4 * row, 32)).as_float() for row in sorted({row for _, row in places})
+            }
+            return layout.fragment([loaded[row] for _, row in places])
 
-        def add(total: Any, partial: Any, w_scale: Any) -> Any:
-            scales = {row: arith.mulf(scale, Int.of(w_scale).value) for row, scale in x_scales.items()}
-            columns = fragments.registers(partial), [scales[row] for row in rows], fragments.registers(total)
+        def load(top: Any) -> jax.Array:
+            top = jnp.minimum(top, finisher.plan.own_rows - rows)
+            strip = quotient(top, LANES)
+            row, first = slot * finisher.plan.x_strips + strip, lead_in(stages.first_row) + top - strip * LANES
+            if interpreting():
+                return stages.strips.x[row, pl.ds(first, rows)][None]
+            return native(emit, stages.strips.x, row * STRIP_WORDS + first, results=layout.shape(rows))
+
+        shared = functools.cache(load)
+        tops = [finisher.corner(turn)[0] for turn in self._turns]
+        return [(shared if isinstance(top, int) else load)(top) for top in tops]
+
+    def _add(self, first_column: Any, turn: int, totals: Any, x_scales: Any, w_scales: Any) -> list[jax.Array]:
+        finisher, layout = self.finisher, self.finisher.layout
+
+        def emit(_: Any, total: Any, partial: Any, x_scales: Any, w_scale: Any) -> Any:
+            scales = [Int.of(w_scale).value] * len(layout.places(finisher.store.rows))
+            if x_scales is not None:  # LLVM merges the many equal products.
+                scales = [*map(arith.mulf, scales, fragments.registers(x_scales))]
+            columns = fragments.registers(partial), scales, fragments.registers(total)
             pairs = zip(*(itertools.batched(values, 2) for values in columns), strict=True)
             return layout.fragment([value for pair in pairs for value in ptx_sm100.multiply_add_pair(*pair)])
 
-        return [add(*part) for part in parts]
+        def add(part: int) -> jax.Array:
+            partial, w_scale = finisher.read(first_column, turn, part), w_scales[part].astype(jnp.float32)
+            if interpreting():
+                return totals[part] + partial * (w_scale if x_scales is None else x_scales * w_scale)
+            return native(emit, totals[part], partial, x_scales, w_scale, results=layout.shape(finisher.store.rows))
+
+        return [add(part) for part in range(len(totals))]

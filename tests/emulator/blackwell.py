@@ -1,0 +1,34 @@
+"""Puts the emulator in the place of the interpreter, for the Blackwell kernels."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+
+from pallas_gemm._backends.mosaic.blackwell import kernel
+from pallas_gemm._device import Device
+from tests import absent_gpu
+from tests.emulator.launch import Launch, build
+
+
+def _build(plan, arrays):
+    device = Device("cuda", "sm_100", cores=2 * plan.cluster_size)  # Two clusters, so that each has several tiles.
+    return build(functools.partial(kernel.run, plan, device=device), arrays)
+
+
+def _emulate(plan, arrays, device):
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
+    compiled = absent_gpu.process_for(100).submit(_build, plan, shapes).result()
+    return jax.pure_callback(lambda arrays: Launch(compiled).run(arrays, plan.problem.out), plan.problem.out, arrays)
+
+
+@contextlib.contextmanager
+def emulated():
+    """Use it inside `simulate("sm_100")`."""
+    jax.clear_caches()
+    try:
+        with mock.patch.object(kernel, "run", _emulate):
+            yield
+    finally:
+        jax.clear_caches()
