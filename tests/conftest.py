@@ -1,6 +1,5 @@
 import os
-
-import pytest
+import zlib
 
 # Test processes share one GPU, so each returns the memory that it has finished with.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -15,5 +14,11 @@ def pytest_collection_modifyitems(config, items):
     from tests.harness import ON_GPU  # Starts JAX, which reads the settings above.
 
     if not (ON_GPU or config.getoption("--exhaustive")):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
+
+
+def _is_quick(item):
+    sampled = item.get_closest_marker("sampled")
+    is_in_sample = not sampled or zlib.crc32(item.nodeid.encode()) % sampled.kwargs["one_in"] == 0
+    return is_in_sample and not item.get_closest_marker("exhaustive")

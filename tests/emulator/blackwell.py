@@ -5,6 +5,7 @@ import functools
 from unittest import mock
 
 import jax
+import numpy as np
 
 from pallas_gemm._backends.mosaic.blackwell import kernel
 from pallas_gemm._device import Device
@@ -17,10 +18,20 @@ def _build(plan, arrays):
     return build(functools.partial(kernel.run, plan, device=device), arrays)
 
 
+def _run(compiled, arrays, out):
+    return Launch(compiled).run(arrays, out)
+
+
 def _emulate(plan, arrays, device):
     shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
-    compiled = absent_gpu.process_for(100).submit(_build, plan, shapes).result()
-    return jax.pure_callback(lambda arrays: Launch(compiled).run(arrays, plan.problem.out), plan.problem.out, arrays)
+    process, out = absent_gpu.process_for(100), plan.problem.out
+    compiled = process.submit(_build, plan, shapes).result()
+
+    def run(leaves):
+        # A callback's thread flushes subnormals, which the decoders rely on.
+        return process.submit(_run, compiled, [*map(np.asarray, leaves)], out).result()
+
+    return jax.pure_callback(run, out, jax.tree.leaves(arrays))
 
 
 @contextlib.contextmanager

@@ -14,14 +14,14 @@ def why_xla_is_faster(problem: Problem) -> str | None:
 
 
 def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
-    if device.arch != "sm_90":  # No other kernel of ours runs there yet.
+    if device.capability >= 120:  # It has neither wgmma nor tcgen05.
         return None if problem.m <= 64 else f"{problem.m} rows are past its crossover"
     tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 64)
     if problem.k <= 256 and tiles >= 4 * device.cores:
         return "with many tiles and a short K, storing takes the time, and its stores are not staged"
     if problem.m <= 32:
         return None
-    # wgmma multiplies faster, but that kernel cannot split K, so it needs enough tiles.
+    # The other kernels multiply faster, but cannot split K, so they need enough tiles.
     if 2 * tiles <= device.cores and (problem.m <= 64 or (problem.m <= 256 and problem.k >= 2048)):
         return None
     return f"{problem.m} rows of this width are past its crossover"

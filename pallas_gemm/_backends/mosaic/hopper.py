@@ -1,7 +1,6 @@
 """The "hopper" backend, as dispatch sees it."""
 
 import jax
-from jax import lax
 
 from pallas_gemm._backends.mosaic import crossover, operands
 from pallas_gemm._backends.mosaic.hopper_defaults import candidate_configs, default_config
@@ -16,17 +15,7 @@ __all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_no
 def why_not(problem: Problem, device: Device) -> str | None:
     if device.arch != "sm_90":
         return f"it needs an SM90 GPU, and the device is {device.arch}"
-    if problem.precision is not None and not _allows_tf32(problem.precision):
-        return "its float32 products are TensorFloat-32, and the precision asks for something else"
-    if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
-        return f"8-bit and 4-bit weights are decoded to 16 bits, which cannot hold the {problem.x_dtype} of x"
-    return operands.why_not(problem)
-
-
-def _allows_tf32(precision: object) -> bool:
-    if isinstance(precision, tuple):
-        return lax.Precision.HIGHEST not in precision
-    return precision == lax.DotAlgorithmPreset.TF32_TF32_F32
+    return operands.why_not_on_tensor_cores(problem)
 
 
 def why_slow(problem: Problem, device: Device) -> str | None:

@@ -99,19 +99,19 @@ class Int:
         return mgpu.FragmentedArray.splat(self.value, (), is_signed=True)
 
 
-def _asm(text: str, *args: Any, returns: Any = (), when: Any = None, pure: bool = False) -> Any:
+def asm(text: str, *args: Any, returns: Any = (), when: Any = None, pure: bool = False) -> Any:
     values = [arg.value if isinstance(arg, Int) else arg for arg in args]
     predicate: Any = when.value if isinstance(when, Int) else when
     return utils.inline_ptx(text, *values, result_types=returns, predicate=predicate, has_side_effects=not pure)
 
 
-def _operands(first: int, count: int) -> str:
+def vector(first: int, count: int) -> str:
     return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"
 
 
 def thread_in_warpgroup() -> Int:
     """Read anew each time, or the compiler keeps all that follows from it in registers across the mainloop."""
-    return Int(_asm("mov.u32 $0, %tid.x;", returns=integer_type())) % 128
+    return Int(asm("mov.u32 $0, %tid.x;", returns=integer_type())) % 128
 
 
 def steady_thread_in_warpgroup() -> Int:
@@ -120,21 +120,21 @@ def steady_thread_in_warpgroup() -> Int:
 
 
 def rank_in_cluster() -> Int:
-    return Int(_asm("mov.u32 $0, %cluster_ctarank;", returns=integer_type()))
+    return Int(asm("mov.u32 $0, %cluster_ctarank;", returns=integer_type()))
 
 
 def opaque_copy(value: Int) -> Int:
-    return Int(_asm("mov.u32 $0, $1;", value, returns=integer_type()))
+    return Int(asm("mov.u32 $0, $1;", value, returns=integer_type()))
 
 
 def shuffle(mode: str, value: ir.Value, lane: Int | int) -> ir.Value:
     clamp = 0 if mode == "up" else 31
-    return _asm(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, -1;", value, Int.of(lane), returns=value.type)
+    return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, -1;", value, Int.of(lane), returns=value.type)
 
 
 def from_quad(value: Int, place: int) -> Int:
     """The value of one of the four neighbouring lanes that this one is among."""
-    return Int(_asm(f"shfl.sync.idx.b32 $0, $1, {place}, {28 << 8 | 31}, -1;", value, returns=integer_type()))
+    return Int(asm(f"shfl.sync.idx.b32 $0, $1, {place}, {28 << 8 | 31}, -1;", value, returns=integer_type()))
 
 
 def exceeds(value: ir.Value, limit: float) -> Int:
@@ -142,15 +142,15 @@ def exceeds(value: ir.Value, limit: float) -> Int:
 
 
 def count_lanes(mask: Int) -> Int:
-    return Int(_asm("{ vote.sync.ballot.b32 $0, $1, -1; popc.b32 $0, $0; }", mask, returns=integer_type()))
+    return Int(asm("{ vote.sync.ballot.b32 $0, $1, -1; popc.b32 $0, $0; }", mask, returns=integer_type()))
 
 
 def warp_maximum(value: Int) -> Int:
-    return Int(_asm("redux.sync.max.s32 $0, $1, -1;", value, returns=integer_type()))
+    return Int(asm("redux.sync.max.s32 $0, $1, -1;", value, returns=integer_type()))
 
 
 def sync_warp() -> None:
-    _asm("bar.warp.sync -1;")
+    asm("bar.warp.sync -1;")
 
 
 def global_address(ref: ir.Value, element: Int) -> Int:
@@ -161,32 +161,32 @@ def global_address(ref: ir.Value, element: Int) -> Int:
 
 def load_global(address: Int, bits: int) -> ir.Value:
     # Not ld.global.nc, which ptxas may move above the wait for the previous kernel.
-    return _asm(f"ld.global.b{bits} $0, [$1];", address, returns=integer_type(bits))
+    return asm(f"ld.global.b{bits} $0, [$1];", address, returns=integer_type(bits))
 
 
 def load_global_unsigned(address: Int, bits: int) -> Int:
-    return Int(_asm(f"ld.global.u{bits} $0, [$1];", address, returns=integer_type()))
+    return Int(asm(f"ld.global.u{bits} $0, [$1];", address, returns=integer_type()))
 
 
 def load_global_words(address: Int) -> list[Int]:
-    return [*map(Int, _asm(f"ld.global.v4.b32 {_operands(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
+    return [*map(Int, asm(f"ld.global.v4.b32 {vector(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
 
 
 def store_global_words(address: Int, words: Sequence[Int]) -> None:
-    _asm(f"st.global.v4.b32 [$0], {_operands(1, 4)};", address, *words)
+    asm(f"st.global.v4.b32 [$0], {vector(1, 4)};", address, *words)
 
 
 def store_global(address: Int, value: ir.Value, when: Int) -> None:
-    _asm(f"st.global.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
+    asm(f"st.global.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
 
 
 def prefetch_global(address: Int) -> None:
-    _asm("prefetch.global.L1 [$0];", address)
+    asm("prefetch.global.L1 [$0];", address)
 
 
 def prefetch_bytes(address: Int, count: Int, when: Int) -> None:
     """Into the L2 cache. Both are multiples of 16."""
-    _asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, count, when=when)
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, count, when=when)
 
 
 def copy_16_bytes(target: Int, source: Int, exists: Int | None, when: Int | None) -> None:
@@ -195,40 +195,40 @@ def copy_16_bytes(target: Int, source: Int, exists: Int | None, when: Int | None
     It takes no cache policy, because ptxas 13.0 can turn that form into an illegal instruction.
     """
     size = [] if exists is None else [exists.choose(Int.of(16).value, Int.of(0).value)]
-    _asm(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(size)};", target, source, *size, when=when)
+    asm(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(size)};", target, source, *size, when=when)
 
 
 def arrive_when_copies_land(barrier: Int) -> None:
-    _asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+    asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
 
 
 def load_matrices(address: Int, transposed: bool) -> list[ir.Value]:
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_operands(0, 4)}, [$4];"
-    return list(_asm(text, address, returns=[integer_type()] * 4))
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {vector(0, 4)}, [$4];"
+    return list(asm(text, address, returns=[integer_type()] * 4))
 
 
 def load_shared_floats(address: Int) -> list[ir.Value]:
-    return list(_asm(f"ld.shared.v4.f32 {_operands(0, 4)}, [$4];", address, returns=[ir.F32Type.get()] * 4))
+    return list(asm(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", address, returns=[ir.F32Type.get()] * 4))
 
 
 def _floats(first: int, count: int) -> tuple[str, str]:
     """The type suffix and the operands of a store of one or four floats."""
-    return (".f32", f"${first}") if count == 1 else (f".v{count}.f32", _operands(first, count))
+    return (".f32", f"${first}") if count == 1 else (f".v{count}.f32", vector(first, count))
 
 
 def store_shared_floats(address: Int, values: Sequence[ir.Value]) -> None:
     suffix, operands = _floats(1, len(values))
-    _asm(f"st.shared{suffix} [$0], {operands};", address, *values)
+    asm(f"st.shared{suffix} [$0], {operands};", address, *values)
 
 
 def send_floats(address: Int, values: Sequence[ir.Value], barrier: Int, rank: Int) -> None:
     """Stores into block `rank` of the cluster, and counts the bytes on that block's barrier."""
     address, barrier = (
-        _asm("mapa.shared::cluster.u32 $0, $1, $2;", own, rank, returns=integer_type(), pure=True)
+        asm("mapa.shared::cluster.u32 $0, $1, $2;", own, rank, returns=integer_type(), pure=True)
         for own in (address, barrier)
     )
     suffix, operands = _floats(2, len(values))
-    _asm(
+    asm(
         f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{suffix} [$0], {operands}, [$1];",
         address,
         barrier,
@@ -237,7 +237,7 @@ def send_floats(address: Int, values: Sequence[ir.Value], barrier: Int, rank: In
 
 
 def expect_bytes(barrier: Int, count: Int, when: Int) -> None:
-    _asm("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], $1;", barrier, count, when=when)
+    asm("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], $1;", barrier, count, when=when)
 
 
 def add_floats(values: Sequence[ir.Value]) -> ir.Value:
@@ -247,25 +247,25 @@ def add_floats(values: Sequence[ir.Value]) -> ir.Value:
 
 
 def load_shared(address: Int, bits: int) -> ir.Value:
-    return _asm(f"ld.shared.b{bits} $0, [$1];", address, returns=integer_type(bits))
+    return asm(f"ld.shared.b{bits} $0, [$1];", address, returns=integer_type(bits))
 
 
 def load_shared_unsigned(address: Int, bits: int) -> Int:
-    return Int(_asm(f"ld.shared.u{bits} $0, [$1];", address, returns=integer_type()))
+    return Int(asm(f"ld.shared.u{bits} $0, [$1];", address, returns=integer_type()))
 
 
 def load_shared_words(address: Int) -> list[Int]:
-    return [*map(Int, _asm(f"ld.shared.v4.b32 {_operands(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
+    return [*map(Int, asm(f"ld.shared.v4.b32 {vector(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
 
 
 def store_shared(address: Int, value: ir.Value, when: Any = None) -> None:
-    _asm(f"st.shared.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
+    asm(f"st.shared.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
 
 
 def store_matrices(address: Int, registers: Sequence[ir.Value], transposed: bool) -> None:
     count = len(registers)
-    _asm(
-        f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 [$0], {_operands(1, count)};",
+    asm(
+        f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 [$0], {vector(1, count)};",
         address,
         *registers,
     )
@@ -273,38 +273,38 @@ def store_matrices(address: Int, registers: Sequence[ir.Value], transposed: bool
 
 def pack_pair(kind: str, low: ir.Value, high: ir.Value) -> ir.Value:
     """Rounds two float32 into one register of `kind`, "bf16" or "f16"."""
-    return _asm(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", high, low, returns=integer_type(), pure=True)
+    return asm(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", high, low, returns=integer_type(), pure=True)
 
 
 def byte_of(word: Int, index: Int) -> Int:
-    return Int(_asm("prmt.b32 $0, $1, 0, $2;", word, index + 0x4440, returns=integer_type(), pure=True))
+    return Int(asm("prmt.b32 $0, $1, 0, $2;", word, index + 0x4440, returns=integer_type(), pure=True))
 
 
 def zip_halves(first: Int, second: Int) -> list[Int]:
     """Both low halves in one register, and both high halves in another."""
     texts = [f"prmt.b32 $0, $1, $2, {selector};" for selector in (0x5410, 0x7632)]
-    return [Int(_asm(text, first, second, returns=integer_type(), pure=True)) for text in texts]
+    return [Int(asm(text, first, second, returns=integer_type(), pure=True)) for text in texts]
 
 
 def multiply_integers(value: Int, factor: int) -> Int:
     """Stays a product, which runs beside logic operations. LLVM would make it more of those."""
-    return Int(_asm(f"mul.lo.u32 $0, $1, {factor};", value, returns=integer_type(), pure=True))
+    return Int(asm(f"mul.lo.u32 $0, $1, {factor};", value, returns=integer_type(), pure=True))
 
 
 def multiply_bfloat16_pairs(left: Int, right: Int) -> Int:
-    return Int(_asm("mul.rn.bf16x2 $0, $1, $2;", left, right, returns=integer_type(), pure=True))
+    return Int(asm("mul.rn.bf16x2 $0, $1, $2;", left, right, returns=integer_type(), pure=True))
 
 
 def widen_float8_pair(encoding: str, bits: Int, high: bool = False) -> Int:
     """Two bytes, "e4m3" or "e5m2", as two float16."""
     text = f"{{ .reg .b16 half<2>; mov.b32 {{half0, half1}}, $1; cvt.rn.f16x2.{encoding}x2 $0, half{int(high)}; }}"
-    return Int(_asm(text, bits, returns=integer_type(), pure=True))
+    return Int(asm(text, bits, returns=integer_type(), pure=True))
 
 
 def widen_halves(bits: Int) -> list[ir.Value]:
     """Two float16, as float32."""
     text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-    return list(_asm(text, bits, returns=[ir.F32Type.get()] * 2, pure=True))
+    return list(asm(text, bits, returns=[ir.F32Type.get()] * 2, pure=True))
 
 
 def widen_bfloat16_pair(bits: Int) -> list[ir.Value]:
@@ -315,20 +315,26 @@ def pack_e4m3(values: Sequence[ir.Value]) -> Int:
     """Rounds four float32 into one register. They saturate, and NaN stays NaN."""
     convert = "cvt.rn.satfinite.e4m3x2.f32"
     text = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
-    return Int(_asm(text, *values, returns=integer_type(), pure=True))
+    return Int(asm(text, *values, returns=integer_type(), pure=True))
 
 
 def float_instruction(name: str, *values: ir.Value) -> ir.Value:
-    operands = _operands(0, len(values) + 1).strip("{}")
-    return _asm(f"{name}.f32 {operands};", *values, returns=values[0].type, pure=True)
+    operands = vector(0, len(values) + 1).strip("{}")
+    return asm(f"{name}.f32 {operands};", *values, returns=values[0].type, pure=True)
 
 
 def arrive(barrier: Int, count: int, when: Any) -> None:
-    _asm(f"mbarrier.arrive.release.cta.shared::cta.b64 _, [$0], {count};", barrier, when=when)
+    asm(f"mbarrier.arrive.release.cta.shared::cta.b64 _, [$0], {count};", barrier, when=when)
 
 
 def arrive_expecting_bytes(barrier: Int, count: int, when: Any) -> None:
-    _asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier, when=when)
+    asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier, when=when)
+
+
+def blocks_mask(first: Int, count: int, step: int = 1) -> Int:
+    """Names blocks of the cluster, for a multicast."""
+    pattern = constant(integer_type(), sum(1 << index * step for index in range(count)))
+    return Int(arith.trunci(integer_type(16), arith.shli(pattern, first.value)))
 
 
 def load_box(
@@ -336,47 +342,47 @@ def load_box(
     tensor_map: ir.Value,
     start: Sequence[Int],
     barrier: Int,
-    blocks: int,
+    blocks: Int | None,
     when: Any,
     evict_first: bool,
 ) -> None:
-    """Starts a TMA load into the first `blocks` blocks of the cluster, or into this one if `blocks` is 1."""
+    """Starts a TMA load into the blocks of a mask, or into this one."""
     name = f"cp.async.bulk.tensor.{len(start)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = f"[$0], [$1, {_operands(3, len(start))}], [$2]"
+    operands = f"[$0], [$1, {vector(3, len(start))}], [$2]"
     args = [target, tensor_map, barrier, *reversed(start)]
-    if blocks > 1:
+    if blocks is not None:
         name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(args)}"
-        args.append(constant(integer_type(16), 2**blocks - 1))
+        args.append(blocks)
     if evict_first:
         name, operands = f"{name}.L2::cache_hint", f"{operands}, ${len(args)}"
         args.append(constant(integer_type(64), _EVICT_FIRST))
-    _asm(f"{name} {operands};", *args, when=when)
+    asm(f"{name} {operands};", *args, when=when)
 
 
 def store_box(source: Int, tensor_map: ir.Value, start: Sequence[Int], when: Any) -> None:
-    text = f"cp.async.bulk.tensor.{len(start)}d.global.shared::cta.bulk_group [$1, {_operands(2, len(start))}], [$0]"
-    _asm(text + ";", source, tensor_map, *reversed(start), when=when)
+    text = f"cp.async.bulk.tensor.{len(start)}d.global.shared::cta.bulk_group [$1, {vector(2, len(start))}], [$0]"
+    asm(text + ";", source, tensor_map, *reversed(start), when=when)
 
 
 def commit_stores() -> None:
-    _asm("cp.async.bulk.commit_group;")
+    asm("cp.async.bulk.commit_group;")
 
 
 def wait_until_stores_have_read(pending: int) -> None:
-    _asm(f"cp.async.bulk.wait_group.read {pending};")
+    asm(f"cp.async.bulk.wait_group.read {pending};")
 
 
 def fence_shared_for_tma() -> None:
-    _asm("fence.proxy.async.shared::cta;")
+    asm("fence.proxy.async.shared::cta;")
 
 
 def declare_accumulators(count: int) -> None:
     """Names `count` float registers for the rest of the kernel. Call it before the first branch."""
-    _asm(f".reg .f32 accumulator<{count}>;")
+    asm(f".reg .f32 accumulator<{count}>;")
 
 
 def zero_accumulators(numbers: range) -> None:
-    _asm("".join(f"mov.f32 accumulator{number}, 0f00000000;" for number in numbers))
+    asm("".join(f"mov.f32 accumulator{number}, 0f00000000;" for number in numbers))
 
 
 def add_scaled_accumulators(totals: range, addends: range, scales: Sequence[ir.Value]) -> None:
@@ -385,7 +391,7 @@ def add_scaled_accumulators(totals: range, addends: range, scales: Sequence[ir.V
         f"fma.rn.f32 accumulator{total}, accumulator{addend}, ${index % len(scales)}, accumulator{total};"
         for index, (total, addend) in enumerate(zip(totals, addends, strict=True))
     ]
-    _asm("".join(lines), *scales)
+    asm("".join(lines), *scales)
 
 
 def _accumulators(numbers: range) -> str:
@@ -395,12 +401,12 @@ def _accumulators(numbers: range) -> str:
 def mma(numbers: range, kind: str, left: Sequence[ir.Value], right: Sequence[ir.Value]) -> None:
     sums = _accumulators(numbers)
     name = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-    _asm(f"{name} {sums}, {_operands(0, 4)}, {_operands(4, 2)}, {sums};", *left, *right)
+    asm(f"{name} {sums}, {vector(0, 4)}, {vector(4, 2)}, {sums};", *left, *right)
 
 
 def read_accumulators(numbers: range) -> list[ir.Value]:
     moves = "".join(f"mov.f32 ${index}, accumulator{number};" for index, number in enumerate(numbers))
-    return list(_asm(moves, returns=[ir.F32Type.get()] * len(numbers)))
+    return list(asm(moves, returns=[ir.F32Type.get()] * len(numbers)))
 
 
 def wgmma_group(
@@ -436,16 +442,16 @@ def wgmma_group(
                 lines.append(f"add.u32 low, a0, {strides + offset}; mov.b64 a, {{low, {high}}};")
                 source = "a"
             else:
-                source = _operands(len(inputs), 4)
+                source = vector(len(inputs), 4)
                 inputs += left[block][depth]
             lines.append(f"{name} {_accumulators(numbers)}, {source}, b, {1 if depth else 'add'}, 1, 1{transposes};")
-    _asm("\n".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *inputs)
+    asm("\n".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *inputs)
 
 
 def wgmma_wait(pending: int) -> None:
-    _asm(f"wgmma.wait_group.sync.aligned {pending};")
+    asm(f"wgmma.wait_group.sync.aligned {pending};")
 
 
 def truncate_to_integer(value: ir.Value, signed: bool) -> ir.Value:
     """Saturates, and turns NaN into 0, as XLA does."""
-    return _asm(f"cvt.rzi.{'s' if signed else 'u'}32.f32 $0, $1;", value, returns=integer_type(), pure=True)
+    return asm(f"cvt.rzi.{'s' if signed else 'u'}32.f32 $0, $1;", value, returns=integer_type(), pure=True)

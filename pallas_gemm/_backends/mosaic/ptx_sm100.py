@@ -1,34 +1,15 @@
 """The inline PTX that only SM100 has: tensor memory and its tensor core. Sections are those of the PTX manual."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
 
-from pallas_gemm._backends.mosaic.ptx import _EVICT_FIRST, Int, _asm, _operands, constant, integer_type
+from pallas_gemm._backends.mosaic.ptx import Int, asm, integer_type, vector
 
 # Every lane runs the block, and `one` is true in the same lane each time. ptxas then keeps operands uniform.
 _ELECT = "{ .reg .pred one; elect.sync _|one, -1;"
 _SWIZZLES = {None: 0, 128: 2, 64: 4, 32: 6}
-
-
-def blocks_mask(first: Int, count: int, step: int = 1) -> Int:
-    """Names blocks of the cluster, for a multicast."""
-    pattern = constant(integer_type(), sum(1 << index * step for index in range(count)))
-    return Int(arith.trunci(integer_type(16), arith.shli(pattern, first.value)))
-
-
-def load_box(
-    target: Int, tensor_map: ir.Value, start: Sequence[Int], barrier: Int, blocks: Int, when: Any, evict_first: bool
-) -> None:
-    name = f"cp.async.bulk.tensor.{len(start)}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-    args = [target, tensor_map, barrier, *reversed(start), blocks]
-    operands = f"[$0], [$1, {_operands(3, len(start))}], [$2], ${len(args) - 1}"
-    if evict_first:
-        name, operands = f"{name}.L2::cache_hint", f"{operands}, ${len(args)}"
-        args.append(constant(integer_type(64), _EVICT_FIRST))
-    _asm(f"{name} {operands};", *args, when=when)
 
 
 class Matrix(NamedTuple):
@@ -76,7 +57,7 @@ class _Block:
         return f"[{register}]"
 
     def emit(self) -> None:
-        _asm("\n".join([*self.lines, "}"]), *self.inputs)
+        asm("\n".join([*self.lines, "}"]), *self.inputs)
 
 
 def multiply(products: Sequence[Product], kind: str, blocks: int, width: Int, accumulate: Int) -> None:
@@ -109,38 +90,38 @@ def commit(barrier: Int, blocks: int, targets: Int | None) -> None:
     """Arrives when this warp's products and copies so far are done: here, or in the blocks of a mask."""
     name = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
     if targets is None:
-        _asm(f"{_ELECT} @one {name}.b64 [$0]; }}", barrier)
+        asm(f"{_ELECT} @one {name}.b64 [$0]; }}", barrier)
     else:
-        _asm(f"{_ELECT} @one {name}.multicast::cluster.b64 [$0], $1; }}", barrier, targets)
+        asm(f"{_ELECT} @one {name}.multicast::cluster.b64 [$0], $1; }}", barrier, targets)
 
 
 def load_lanes(addresses: Sequence[Int], columns: int) -> list[ir.Value]:
     """16 lanes from each address, laid out as wgmma's sums. The wait is here, so that no use can pass it."""
     each, count = columns // 2, len(addresses) * columns // 2
     loads = [
-        f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32 {_operands(index * each, each)}, [${count + index}];"
+        f"tcgen05.ld.sync.aligned.16x256b.x{columns // 8}.b32 {vector(index * each, each)}, [${count + index}];"
         for index in range(len(addresses))
     ]
     text = "\n".join([*loads, "tcgen05.wait::ld.sync.aligned;"])
-    return list(_asm(text, *addresses, returns=[ir.F32Type.get()] * count))
+    return list(asm(text, *addresses, returns=[ir.F32Type.get()] * count))
 
 
 def store_lanes(address: Int, words: Sequence[Int]) -> None:
     """Each thread stores consecutive columns of its own lane."""
-    _asm(f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {_operands(1, len(words))};", address, *words)
+    asm(f"tcgen05.st.sync.aligned.32x32b.x{len(words)}.b32 [$0], {vector(1, len(words))};", address, *words)
 
 
 def wait_for_stores() -> None:
-    _asm("tcgen05.wait::st.sync.aligned;")
+    asm("tcgen05.wait::st.sync.aligned;")
 
 
 def fence_before_arrival() -> None:
-    _asm("tcgen05.fence::before_thread_sync;")
+    asm("tcgen05.fence::before_thread_sync;")
 
 
 def arrive_in_block(barrier: Int, rank: Int, when: Int) -> None:
-    remote = _asm("mapa.shared::cluster.u32 $0, $1, $2;", barrier, rank, returns=integer_type(), pure=True)
-    _asm("mbarrier.arrive.release.cta.shared::cluster.b64 _, [$0];", remote, when=when)
+    remote = asm("mapa.shared::cluster.u32 $0, $1, $2;", barrier, rank, returns=integer_type(), pure=True)
+    asm("mbarrier.arrive.release.cta.shared::cluster.b64 _, [$0];", remote, when=when)
 
 
 def multiply_add_pair(
@@ -148,12 +129,12 @@ def multiply_add_pair(
 ) -> list[ir.Value]:
     packs = "mov.b64 a, {$2, $3}; mov.b64 b, {$4, $5}; mov.b64 c, {$6, $7};"
     text = f"{{ .reg .b64 a, b, c; {packs} fma.rn.f32x2 c, a, b, c; mov.b64 {{$0, $1}}, c; }}"
-    return list(_asm(text, *left, *right, *addend, returns=[ir.F32Type.get()] * 2, pure=True))
+    return list(asm(text, *left, *right, *addend, returns=[ir.F32Type.get()] * 2, pure=True))
 
 
 def load_global_pair(address: Int) -> list[Int]:
-    return [*map(Int, _asm("ld.global.v2.b32 {$0, $1}, [$2];", address, returns=[integer_type()] * 2))]
+    return [*map(Int, asm("ld.global.v2.b32 {$0, $1}, [$2];", address, returns=[integer_type()] * 2))]
 
 
 def store_shared_words(address: Int, words: Sequence[Int]) -> None:
-    _asm(f"st.shared.v4.b32 [$0], {_operands(1, 4)};", address, *words)
+    asm(f"st.shared.v4.b32 [$0], {vector(1, 4)};", address, *words)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import ptx, ptx_sm100
+from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.launch import RANK_AXIS, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import ARRIVAL
@@ -72,11 +72,9 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
             origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(start)]
             address = Int.of(target) + (Int.of(target_row) + skipped) * box.row_bytes
             tensor_map = lowering.tensor_map(source, tuple(shape), swizzle=box.swizzle)
-            blocks = ptx_sm100.blocks_mask(rank - place * box.rank_step, box.sharers, box.rank_step)
-            if box.sharers > 1:
-                ptx_sm100.load_box(address, tensor_map, origin, barrier, blocks, loads, box.evict_first)
-            else:
-                ptx.load_box(address, tensor_map, origin, barrier, box.sharers, loads, box.evict_first)
+            first = rank - place * box.rank_step
+            blocks = ptx.blocks_mask(first, box.sharers, box.rank_step) if box.sharers > 1 else None
+            ptx.load_box(address, tensor_map, origin, barrier, blocks, loads, box.evict_first)
         ptx.arrive(barrier, ARRIVAL - 1, leader)
 
     places = [(box.source, [*map(jnp.int32, box.start)], box.target, jnp.int32(box.target_row)) for box in boxes]

@@ -64,7 +64,8 @@ def _cycles(plan: Plan, device: Device) -> float:
 
 def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]:
     """Tall tiles and pairs come first, so that they win a tie."""
-    tallest = round_up(max(problem.m, 1), 32) if problem.m > 16 else 16
+    rows = min(problem.m, 2 * _group_sizes(problem)[1][-1])  # Taller tiles would only take room from the stages.
+    tallest = round_up(rows, 32) if rows > 16 else 16
     shapes = []
     for pair in (True, False):
         lines = LANES * (2 if pair else 1)

@@ -106,7 +106,7 @@ class Pipeline:
             barrier, size = Int.of(barriers[Int.of(index).value]), self.rings.cluster_size
             first = ptx.rank_in_cluster() // among * among if among < size else Int.of(0)
             if after_products:
-                ptx_sm100.commit(barrier, self.rings.ctas, ptx_sm100.blocks_mask(first, count) if count > 1 else None)
+                ptx_sm100.commit(barrier, self.rings.ctas, ptx.blocks_mask(first, count) if count > 1 else None)
                 return
             ptx_sm100.fence_before_arrival()
             ptx.sync_warp()

@@ -1,0 +1,45 @@
+"""The contract suite on the Blackwell kernel: on that GPU, and otherwise in the interpreter and in the emulator."""
+
+import unittest
+
+import pytest
+
+from tests import (
+    test_blackwell_configs,
+    test_contract_dense,
+    test_contract_epilogue,
+    test_contract_grouped,
+    test_contract_quantized,
+)
+from tests.absent_gpu import CAN_COMPILE
+from tests.emulator.blackwell import emulated
+from tests.harness import ON_BLACKWELL, ON_GPU
+
+_SUITES = (
+    test_contract_dense.Dense,
+    test_contract_grouped.Grouped,
+    test_contract_epilogue.Epilogue,
+    test_contract_quantized.Quantized,
+    test_blackwell_configs.Configs,
+)
+
+
+@pytest.mark.sampled(one_in=10)
+@unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
+class OnBlackwell:
+    __test__ = False
+    backend = "blackwell"
+
+
+@unittest.skipIf(ON_GPU or not CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
+class Emulated(OnBlackwell):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(emulated())
+
+
+for suite in _SUITES:
+    for way in (OnBlackwell, Emulated):
+        name = f"{suite.__name__}{way.__name__}Test"
+        globals()[name] = type(suite)(name, (way, suite), {"__test__": True, "__module__": __name__})
+del suite, way
