@@ -4,9 +4,9 @@ import dataclasses
 import importlib
 from typing import Any, cast
 
-from pallas_gemm._backends import Backend
+from pallas_gemm._backends import Backend, GradientBackend
 from pallas_gemm._device import Device
-from pallas_gemm._problem import Problem
+from pallas_gemm._problem import Problem, WeightGradient
 from pallas_gemm.configs import Config
 
 # Fastest first. They are imported on demand, because importing Pallas is slow.
@@ -19,6 +19,7 @@ _MODULES = {
     "triton": "pallas_gemm._backends.triton",
     "xla": "pallas_gemm._backends.xla",
 }
+_GRADIENT_TILE = 128 * 256  # The elements of a weight gradient that keep one multiprocessor busy.
 
 
 class UnsupportedError(ValueError):
@@ -28,7 +29,7 @@ class UnsupportedError(ValueError):
 @dataclasses.dataclass(frozen=True)
 class Choice:
     backend: str
-    config: Config
+    config: Any  # None for a weight gradient.
     rejected: dict[str, str]
 
 
@@ -65,3 +66,27 @@ def choose(problem: Problem, device: Device, backend: str | None, config: Config
     if fault := chosen.config_fault(problem, config, device):
         raise ValueError(fault)
     return Choice(backend, config, rejected)
+
+
+def load_gradient_backend(name: str) -> GradientBackend:
+    return cast(GradientBackend, load_backend(name))
+
+
+def choose_for_weight_gradient(
+    problem: WeightGradient, device: Device, preferred: str | None, is_dense: bool
+) -> Choice:
+    """The backend of the product if that can run its weight gradient, and otherwise the fastest that can."""
+    reasons = {
+        name: load_gradient_backend(name).why_no_weight_gradient(problem, device)
+        if hasattr(load_backend(name), "weight_gradient")
+        else "it has no kernel for the gradient of the weights"
+        for name in _MODULES
+    }
+    if preferred is not None and reasons[preferred] is None:
+        backend = preferred
+    else:
+        if is_dense and problem.out.size < device.cores * _GRADIENT_TILE:
+            few_tiles = "the gradient has too few tiles for the GPU, and only XLA splits the rows"
+            reasons.update({name: reason or few_tiles for name, reason in reasons.items() if name != "xla"})
+        backend = next(name for name in _MODULES if reasons[name] is None)
+    return Choice(backend, None, {name: reason for name, reason in reasons.items() if reason is not None})

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from pallas_gemm._primitive import Request, product_p
+from pallas_gemm._primitives.operation import Launch, Operation, launches
 from pallas_gemm._table import format_table
 from pallas_gemm.configs import Config
 
@@ -16,7 +16,7 @@ from pallas_gemm.configs import Config
 class Entry:
     product: str
     backend: str
-    config: Config
+    config: Config | None  # None for the gradient of the weights.
     rejected: dict[str, str]  # Why each backend cannot run the product, or was passed over.
     unfused: str | None  # Why the epilogue runs after the kernel; None if it runs inside.
 
@@ -30,7 +30,8 @@ class Explanation(list[Entry]):
             notes = [f"not {name}: {reason}" for name, reason in entry.rejected.items()]
             if entry.unfused:
                 notes.insert(0, f"epilogue unfused: {entry.unfused}")
-            settings = " ".join(f"{name}={value}" for name, value in dataclasses.asdict(entry.config).items())
+            fields = dataclasses.asdict(entry.config) if entry.config else {}
+            settings = " ".join(f"{name}={value}" for name, value in fields.items())
             rows.append([entry.product, entry.backend, settings, "; ".join(notes)])
         return format_table(["product", "backend", "config", "notes"], rows)
 
@@ -42,16 +43,15 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     traced = jax.make_jaxpr(fn)(*args, **kwargs)
     entries = Explanation()
-    for request in _requests(traced.jaxpr):
-        choice = request.choose()
-        problem = request.problem
-        entries.append(Entry(str(problem), choice.backend, choice.config, choice.rejected, problem.unfused))
+    for problem, choice, _ in _launches(traced.jaxpr):
+        unfused = getattr(problem, "unfused", None)
+        entries.append(Entry(str(problem), choice.backend, choice.config, choice.rejected, unfused))
     return entries
 
 
-def _requests(jaxpr: core.Jaxpr) -> Iterator[Request]:
+def _launches(jaxpr: core.Jaxpr) -> Iterator[Launch]:
     for eqn in jaxpr.eqns:
-        if eqn.primitive is product_p:
-            yield eqn.params["request"]
+        if isinstance(eqn.params.get("operation"), Operation):
+            yield from launches(eqn.params["operation"], eqn.params["tree"], [var.aval for var in eqn.invars])
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _requests(inner)
+            yield from _launches(inner)

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 
 from pallas_gemm import _arguments, _dispatch, _groups
-from pallas_gemm._call import Inputs, Options, evaluate
+from pallas_gemm._call import Inputs, evaluate
 from pallas_gemm._device import current_device
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert
 from pallas_gemm._groups import Groups
+from pallas_gemm._primitives import array_types
+from pallas_gemm._primitives.product import Product
 from pallas_gemm._qarray import QArray, values_of
 from pallas_gemm.configs import Config
 
@@ -53,8 +55,8 @@ def matmul(
     n = _columns(x, weights, [(), x.shape[:-2]], transpose_rhs, epilogue)
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts=None), groups=None, fill=None)
     epilogue = _with_checked_operands(epilogue, _result_shape(x.shape[:-1], n, epilogue), experts=None)
-    options = _options(inputs, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
-    return _sharded(evaluate(options, inputs, epilogue), out_sharding)
+    product = _product(inputs, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
 def grouped_matmul(
@@ -100,7 +102,7 @@ def grouped_matmul(
     if (x.shape[1] if x.ndim == 3 else 1) != len(splits) + 1:
         expected = (m, len(splits) + 1, x.shape[-1]) if splits else (m, x.shape[-1])
         raise ValueError(f"x: got shape {x.shape}, expected {expected} for plane_splits={splits}")
-    row_groups: Groups = _groups.as_groups(groups, experts)
+    row_groups: Groups = jax.tree.map(array_types.gathered, _groups.as_groups(groups, experts))
     _groups.check_values(row_groups, m)
     shape = _result_shape((m,), n, epilogue)
     if fill is not None:
@@ -109,8 +111,8 @@ def grouped_matmul(
         _arguments.require_shape("fill", fill, [(), returned], "a scalar or the shape of the result")
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts), row_groups, fill)
     epilogue = _with_checked_operands(epilogue, shape, experts)
-    options = _options(inputs, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
-    return _sharded(evaluate(options, inputs, epilogue), out_sharding)
+    product = _product(inputs, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
 def _as_epilogue(epilogue: Any) -> Epilogue | None:
@@ -183,7 +185,7 @@ def _with_checked_operands(epilogue: Epilogue | None, shape: Any, experts: int |
     return Epilogue(epilogue.fn, *operands, gated=epilogue.gated)
 
 
-def _options(
+def _product(
     inputs: Inputs,
     plane_splits: tuple[int, ...],
     out_dtype: Any,
@@ -192,9 +194,9 @@ def _options(
     transpose_out: Any,
     backend: Any,
     config: Any,
-) -> Options:
+) -> Product:
     dtypes = values_of(inputs.x).dtype, values_of(inputs.w[0]).dtype
-    return Options(
+    return Product(
         plane_splits=plane_splits,
         out_dtype=_arguments.out_dtype(out_dtype, *dtypes),
         precision=_arguments.precision(precision, *dtypes),

@@ -100,6 +100,9 @@ class WeightGradient:
     def out(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.experts, self.p, self.q), self.out_dtype)
 
+    def __str__(self) -> str:
+        return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"
+
 
 def split_gate_and_up(array: Any, gating: Gating) -> tuple[Any, Any]:
     if gating == "interleaved":

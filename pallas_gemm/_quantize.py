@@ -8,8 +8,8 @@ import numpy as np
 
 from pallas_gemm import _arguments, _codec, _qarray
 from pallas_gemm._formats import E8M0, FLOAT_SCALES, Format, Rounding, format_named
+from pallas_gemm._primitives.quantize import quantize_activations
 from pallas_gemm._qarray import QArray
-from pallas_gemm._quantize_primitive import quantize_activations
 
 
 def quantize(array: Any, format: str, *, scale_rounding: str | None = None, global_scale: Any = None) -> QArray:

@@ -10,12 +10,14 @@ from jax import lax
 from pallas_gemm import _groups
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
+from pallas_gemm._backends.xla_blocks import HEIGHTS, Blocks, dot_precision, height_for
+from pallas_gemm._backends.xla_gradient import weight_gradient, why_no_weight_gradient
 from pallas_gemm._codec import as_plain
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Arrays, Problem, filled, split_gate_and_up
 from pallas_gemm.configs import XlaConfig
 
-_TILE_HEIGHTS = (8, 16, 32, 64, 128, 256, 512, 1024)
+__all__ = ["weight_gradient", "why_no_weight_gradient"]
 
 
 def why_not(problem: Problem, device: Device) -> str | None:
@@ -27,15 +29,13 @@ def why_slow(problem: Problem, device: Device) -> str | None:
 
 
 def default_config(problem: Problem, device: Device) -> XlaConfig:
-    # Each block reads a whole expert, and each group wastes half a block: the mean group balances the two.
-    mean_rows = problem.m / (problem.groups or 1)
-    return XlaConfig(tile_m=next((rows for rows in _TILE_HEIGHTS if rows >= mean_rows), _TILE_HEIGHTS[-1]))
+    return XlaConfig(tile_m=height_for(problem.m, problem.groups or 1))
 
 
 def candidate_configs(problem: Problem, device: Device) -> list[XlaConfig]:
     if problem.groups is None:
         return [default_config(problem, device)]
-    return [XlaConfig(tile_m=rows) for rows in _TILE_HEIGHTS]
+    return [XlaConfig(tile_m=rows) for rows in HEIGHTS]
 
 
 def config_fault(problem: Problem, config: XlaConfig, device: Device) -> str | None:
@@ -72,8 +72,7 @@ def _dot(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
         f"bmk,{w_axes}->bmn",
         x,
         w,
-        # bfloat16 and float16 meet in float32, and must lose nothing there.
-        precision=problem.precision or (lax.Precision.HIGHEST if x.dtype == jnp.float32 else "default"),
+        precision=dot_precision(problem.precision, x.dtype),
         preferred_element_type=jnp.float32,
     )
 
@@ -125,15 +124,11 @@ def _take(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
 def _grouped(problem: Problem, arrays: Arrays, height: int) -> jax.Array:
     assert arrays.groups is not None
     offsets, experts = _groups.resolve(arrays.groups, problem.m, problem.experts)
-    blocks = jnp.where(experts == _groups.SKIPPED, 0, -(-jnp.diff(offsets) // height))
-    blocks_through = jnp.cumsum(blocks, dtype=jnp.int32)
+    blocks = Blocks.of(offsets[:-1], offsets[1:], experts, problem.m, height)
     row_axis = 2 if problem.transpose_out else 1
 
     def add_block(index: jax.Array, out: jax.Array) -> jax.Array:
-        group = jnp.searchsorted(blocks_through, index, side="right", method="compare_all")
-        expert = experts[group]
-        start = offsets[group] + (index - blocks_through[group] + blocks[group]) * height
-        first_row = jnp.minimum(start, problem.m - height)
+        expert, first_row, owned = blocks.block(index)
 
         def of_expert(array: jax.Array) -> jax.Array:
             return _take(array, expert, 1, axis=0)
@@ -148,9 +143,8 @@ def _grouped(problem: Problem, arrays: Arrays, height: int) -> jax.Array:
             operands=jax.tree.map(of_block, arrays.operands),
         )
         result = _block(problem, block, first_row)
-        rows = first_row + lax.broadcasted_iota(jnp.int32, result.shape, row_axis)
-        owned = (rows >= start) & (rows < offsets[group + 1])
+        owned = lax.broadcast_in_dim(owned, result.shape, (row_axis,))
         result = jnp.where(owned, result, _take(out, first_row, height, row_axis))
         return lax.dynamic_update_slice_in_dim(out, result, first_row, row_axis)
 
-    return lax.fori_loop(jnp.int32(0), blocks_through[-1], add_block, filled(problem, arrays))
+    return lax.fori_loop(jnp.int32(0), blocks.count, add_block, filled(problem, arrays))

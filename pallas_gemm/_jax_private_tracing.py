@@ -1,0 +1,55 @@
+"""The uses of JAX's private modules that tracing and lowering need. Unlike `_jax_private`, it imports no Pallas."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, sharding_impls
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
+
+
+def lower_untyped(function: Callable[..., jax.Array], ctx: Any, values: Sequence[Any], mesh: AbstractMesh) -> Any:
+    """Lowers `function` under `mesh`, on arguments whose types name no sharded or varying axes."""
+    with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
+        avals = [
+            jax.core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+            for aval in ctx.avals_in
+        ]
+        return mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
+
+
+def for_custom_partitioning(ctx: Any) -> Any | None:
+    """A context in which `custom_partitioning` lowers, or None if there is no need or no way to partition.
+
+    It asks for devices, but only counts them. A primitive that declared the need could not be lowered for an
+    abstract mesh at all.
+    """
+    module = ctx.module_context
+    axes, backend = module.axis_context, module.backend
+    if not isinstance(axes, sharding_impls.ShardingContext) or axes.num_devices == 1:
+        return None
+    # The partitioner calls back into this process, so an exported program cannot use it.
+    if module.lowering_parameters.for_export or backend is None or backend.device_count() < axes.num_devices:
+        return None
+    axes = dataclasses.replace(axes, device_assignment=tuple(backend.devices()[: axes.num_devices]))
+    return ctx.replace(module_context=module.replace(axis_context=axes))
+
+
+def spec_on(mesh: AbstractMesh, array: jax.ShapeDtypeStruct) -> jax.P | None:
+    """The spec of an array that the partitioner describes, or None if `mesh` has none for it."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    try:
+        [spec] = sharding_impls.parse_flatten_op_sharding(sharding, mesh)
+    except (AssertionError, NotImplementedError, StopIteration, ValueError):
+        return None
+    return spec if jax.NamedSharding(mesh, spec)._to_xla_hlo_sharding(array.ndim) == sharding else None
+
+
+def trace_unchecked(function: Callable[..., Any], avals: Sequence[Any]) -> None:
+    """Traces `function` as it would be lowered: with no regard for varying axes."""
+    with config._check_vma(False):
+        jax.eval_shape(
+            function, *(jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding) for aval in avals)
+        )

@@ -1,0 +1,82 @@
+"""What an array's type says about the mesh: its explicit axes, and the manual axes that it varies over."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, ManualAxisType
+
+
+def spec_of(aval: Any) -> tuple[Any, ...]:
+    """One entry for each axis."""
+    spec = aval.sharding.spec.partitions
+    return (*spec, *[None] * (aval.ndim - len(spec)))
+
+
+def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+
+
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
+    current = jax.sharding.get_abstract_mesh()
+    meshes = (current, *(aval.sharding.mesh for aval in avals))
+    return next((mesh for mesh in meshes if not mesh.empty), current)
+
+
+def array_type(
+    shape: Sequence[int], dtype: Any, mesh: AbstractMesh, spec: Sequence[Any], varying: frozenset[Any]
+) -> Any:
+    sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=ManualAxisType(varying=varying))
+
+
+def resharded(array: Any, mesh: AbstractMesh, spec: Sequence[Any]) -> Any:
+    if spec_of(jax.typeof(array)) == tuple(spec):
+        return array
+    return jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def gathered(array: Any, axis: int | None = None) -> Any:
+    """With no explicit mesh axis on `axis`, or on any if that is None."""
+    if not isinstance(array, jax.Array):
+        return array
+    aval = jax.typeof(array)
+    spec = [None if axis is None or index == axis % aval.ndim else names for index, names in enumerate(spec_of(aval))]
+    return resharded(array, aval.sharding.mesh, spec)
+
+
+def spread(array: Any, like: Any) -> jax.Array:
+    """Broadcasts `array` to the shape and the mesh axes of the type `like`. It keeps its dtype."""
+    array, mesh, spec = jnp.asarray(array), like.sharding.mesh, spec_of(like)
+    array = lax.expand_dims(array, range(like.ndim - array.ndim))
+    own_spec = [
+        names if size == full else None for names, size, full in zip(spec, array.shape, like.shape, strict=True)
+    ]
+    sharding = jax.NamedSharding(mesh, jax.P(*spec)) if any(spec) else None
+    array = jnp.broadcast_to(resharded(array, mesh, own_spec), like.shape, out_sharding=sharding)
+    missing = varying_axes([like]) - varying_axes([jax.typeof(array)])
+    return lax.pcast(array, _in_mesh_order(missing, mesh), to="varying") if missing else array
+
+
+def summed(array: jax.Array, like: Any) -> jax.Array:
+    """The transpose of `spread`, for an array of the same rank. It takes the dtype of `like`."""
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
+    if axes:
+        array = jnp.sum(array, axes, dtype=jnp.float32, keepdims=True)
+    if extra := varying_axes([jax.typeof(array)]) - varying_axes([like]):
+        array = lax.psum(array, _in_mesh_order(extra, mesh_of([like])))
+    return spread(resharded(array, mesh_of([like, jax.typeof(array)]), spec_of(like)), like).astype(like.dtype)
+
+
+def _in_mesh_order(names: frozenset[Any], mesh: AbstractMesh) -> tuple[Any, ...]:
+    return tuple(name for name in mesh.axis_names if name in names)
+
+
+def automatically(function: Callable[..., jax.Array], *args: Any, mesh: AbstractMesh, spec: Sequence[Any]) -> jax.Array:
+    """Calls `function` with explicit axes left to the compiler, for operations whose sharding JAX will not infer."""
+    if not mesh.explicit_axes:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P(*spec))(*args)

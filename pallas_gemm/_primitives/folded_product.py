@@ -1,0 +1,113 @@
+"""Turns a product with leading axes into the `Problem` that a backend runs."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_gemm import _dispatch, _groups, _qarray
+from pallas_gemm._primitives.folding import Folding
+from pallas_gemm._primitives.operation import Launch, Launcher
+from pallas_gemm._problem import Arrays, Problem, filled
+
+if TYPE_CHECKING:
+    from pallas_gemm._primitives.product import Product
+
+
+def run(product: "Product", arrays: Arrays, folding: Folding, launch: Launcher) -> jax.Array:
+    *_, rows, columns = product.out_shape(arrays)
+    batch = _batch(product, arrays, folding)
+    if product.transpose_out and batch != math.prod(folding.lead):  # The entries' rows would not be neighbours.
+        upright = arrays._replace(fill=None if arrays.fill is None else arrays.fill.mT)
+        return run(dataclasses.replace(product, transpose_out=False), upright, folding, launch).mT
+    if batch != math.prod(folding.lead):
+        product, arrays = product.with_indices(arrays, "row", 0)
+    arrays = _folded(product, arrays, folding, batch)
+    problem = _problem(product, arrays, batch)
+    backend = product.backend
+    if product.derived and backend and _dispatch.load_backend(backend).why_not(problem, product.device):
+        backend = None
+    choice = _dispatch.choose(problem, product.device, backend, product.config)
+
+    def on_backend() -> jax.Array:
+        if problem.out.size == 0:
+            return jnp.zeros(problem.out.shape, problem.out_dtype)
+        if problem.groups == 0 or problem.experts == 0:
+            return filled(problem, arrays)
+        return _dispatch.load_backend(choice.backend).run(problem, arrays, choice.config, product.device)
+
+    return folding.unfolded(launch(Launch(problem, choice, on_backend)), rows, columns)
+
+
+def _batch(product: "Product", arrays: Arrays, folding: Folding) -> int:
+    """Entries that share weights become more rows, unless that takes a copy which a batch would not."""
+    if arrays.groups is not None:
+        return 1
+    every_row = (*folding.lead, 1, arrays.x.shape[-3])
+    operands = product.operands_of_kind(arrays, "array")
+    is_free = all(operand.shape[:-1] == every_row or math.prod(operand.shape[:-1]) == 1 for operand in operands)
+    if folding.own == 1 and (product.transpose_out or "row" in product.operand_kinds or not is_free):
+        return folding.shared
+    return folding.own
+
+
+def _folded(product: "Product", arrays: Arrays, folding: Folding, batch: int) -> Arrays:
+    m, experts, entries = arrays.x.shape[-3], arrays.w[0].shape[-3], math.prod(folding.lead)
+
+    def by_row(array: Any) -> jax.Array:
+        *_, rows, columns = array.shape
+        if not folding.varies(array) and (batch == entries or rows == 1):
+            return array.reshape(1, rows, columns)
+        if batch == entries:
+            return folding.entries(array).reshape(batch, rows, columns)
+        return jnp.broadcast_to(folding.entries(array), (entries, 1, m, columns)).reshape(
+            batch, entries // batch * m, columns
+        )
+
+    def by_expert(array: Any) -> jax.Array:
+        return folding.experts(array, experts, broadcasts=True)
+
+    def weights(w: Any) -> Any:
+        stacked = jax.tree.map(lambda leaf: folding.experts(leaf, experts, broadcasts=False), w)
+        if getattr(w, "global_scale", None) is None:
+            return stacked
+        return _qarray.with_leaves(stacked, global_scale=by_expert(w.global_scale))
+
+    return Arrays(
+        x=jax.tree.map(folding.rows, arrays.x),
+        w=tuple(map(weights, arrays.w)),
+        bias=tuple(map(by_expert, arrays.bias)),
+        operands=tuple(
+            jax.tree.map(by_expert if kind == "per_expert" else by_row, operand)
+            for kind, operand in zip(product.operand_kinds, arrays.operands, strict=True)
+        ),
+        groups=None if arrays.groups is None else folding.groups(arrays.groups, m, experts),
+        fill=jax.tree.map(by_row, arrays.fill),
+    )
+
+
+def _problem(product: "Product", arrays: Arrays, batch: int) -> Problem:
+    x, w = arrays.x, arrays.w[0]
+    return Problem(
+        batch=batch,
+        m=len(x) // batch,
+        n=product.columns(arrays),
+        k=x.shape[-1],
+        experts=len(w),
+        groups=None if arrays.groups is None else _groups.group_count(arrays.groups),
+        x_dtype=_qarray.values_of(x).dtype,
+        w_dtype=_qarray.values_of(w).dtype,
+        x_format=_qarray.format_of(x),
+        w_format=_qarray.format_of(w),
+        out_dtype=product.out_dtype,
+        precision=product.precision,
+        transpose_rhs=product.transpose_rhs,
+        transpose_out=product.transpose_out,
+        plane_splits=product.plane_splits,
+        gating=product.gating,
+        program=product.program,
+        operand_kinds=product.operand_kinds,
+        unfused=product.unfused,
+    )

@@ -1,0 +1,96 @@
+"""The primitive that sums outer products over each expert's rows."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_gemm import _dispatch, _groups
+from pallas_gemm._backends import xla_gradient
+from pallas_gemm._groups import Groups
+from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
+from pallas_gemm._primitives.operation import Launch, Launcher, Operation, define
+from pallas_gemm._primitives.splits import Signature, Split
+from pallas_gemm._problem import WeightGradient
+
+
+class Factors(NamedTuple):
+    left: Any  # [*lead, m, p]
+    right: Any  # [*lead, m, q], of the same dtype.
+    groups: Groups | None  # None puts all rows in one group.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OuterSum(Operation):
+    """It returns `[*lead, experts, p, q]`, with size 1 on the leading axes that it sums too."""
+
+    primitive = define("pallas_gemm_weight_gradient")
+
+    experts: int
+    kept: tuple[bool, ...]  # For each leading axis, whether its entries have results of their own.
+
+    def batched(self) -> Self:
+        return dataclasses.replace(self, kept=(True, *self.kept))
+
+    def _lead(self, arrays: Factors) -> tuple[int, ...]:
+        return leading_shape(arrays, len(self.kept))
+
+    def out_shape(self, arrays: Factors) -> tuple[int, ...]:
+        lead = (size if kept else 1 for size, kept in zip(self._lead(arrays), self.kept, strict=True))
+        return (*lead, self.experts, arrays.left.shape[-1], arrays.right.shape[-1])
+
+    def signature(self, arrays: Factors) -> Signature:
+        left, right, groups = arrays
+        lead = {f"lead{axis}": size for axis, size in enumerate(self._lead(arrays))}
+        inputs = [
+            (left.shape, (*lead, "m", "p")),
+            (right.shape, (*lead, "m", "q")),
+            *((leaf.shape, (*lead, None)[: leaf.ndim]) for leaf in jax.tree.leaves(groups)),
+        ]
+        pieces = {**lead, "m": left.shape[-2], "p": left.shape[-1], "q": right.shape[-1]}
+        return Signature.of(inputs, (self.out_shape(arrays), (*lead, None, "p", "q")), pieces, matrices=2)
+
+    def run_shard(self, arrays: Factors, split: Split, launch: Launcher) -> jax.Array:
+        if "m" in split.axes and arrays.groups is not None:
+            place = arrays.left.shape[-2], split.index("m"), split.shards("m")
+            arrays = arrays._replace(groups=groups_of_shard(arrays.groups, len(self.kept), self.experts, *place))
+        summed = ["m", *(f"lead{axis}" for axis, kept in enumerate(self.kept) if not kept)]
+        if not split.axes.keys() & summed:
+            return self.run(arrays, launch)
+        partial = dataclasses.replace(self, out_dtype=np.dtype(np.float32)).run(arrays, launch)
+        return split.total(partial, summed).astype(self.out_dtype)
+
+    def run(self, arrays: Factors, launch: Launcher) -> jax.Array:
+        shape, m = self.out_shape(arrays), arrays.left.shape[-2]
+        folding = Folding.of(self._lead(arrays), shape[:-3])
+        if 0 in (*shape, *folding.lead, m):
+            return jnp.zeros(shape, self.out_dtype)
+        left, right, is_dense = folding.rows(arrays.left), folding.rows(arrays.right), arrays.groups is None
+        if arrays.groups is None:
+            groups = Groups(jnp.full(folding.own, folding.shared * m, jnp.int32), None, None, None)
+        else:
+            groups = folding.groups(arrays.groups, m, self.experts)
+        problem = WeightGradient(
+            m=len(left),
+            p=shape[-2],
+            q=shape[-1],
+            experts=folding.own * self.experts,
+            groups=_groups.group_count(groups),
+            dtype=left.dtype,
+            out_dtype=self.out_dtype,
+            precision=self.precision,
+        )
+        if problem.groups == 0:
+            return jnp.zeros(shape, self.out_dtype)
+        choice = _dispatch.choose_for_weight_gradient(problem, self.device, self.backend, is_dense)
+
+        def on_backend() -> jax.Array:
+            if is_dense and choice.backend == "xla":
+                return xla_gradient.of_equal_groups(problem, left, right)
+            return _dispatch.load_gradient_backend(choice.backend).weight_gradient(
+                problem, left, right, groups, self.device
+            )
+
+        return launch(Launch(problem, choice, on_backend)).reshape(shape)
