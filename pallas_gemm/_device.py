@@ -19,6 +19,10 @@ class Device:
         return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
 
     @property
+    def has_tensor_memory(self) -> bool:
+        return self.capability in (100, 103)
+
+    @property
     def shared_bytes(self) -> int:
         """What one block may have on an NVIDIA GPU from SM90 on."""
         return (99 if self.capability >= 120 else 227) * 1024

@@ -13,7 +13,7 @@ import numpy as np
 from jax._src import state
 from jax._src.pallas.mosaic.interpret.utils import Access
 from jax._src.pallas.mosaic_gpu import core as gpu_core
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret, shared_memory
 from jax.experimental import io_callback
 from jax.extend import core
 
@@ -91,6 +91,13 @@ def _interpret(interpreter: Any, eqn: Any, token: Any, values: Callable[[], Any]
     return io_callback(call, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, interpreter.thread, list(values())), []
 
 
+def _free_if_drained(barrier: Any, free: Callable[[Any], None] = shared_memory.Barrier.deallocate) -> None:
+    """An arrival that nobody waits for may land after its block has exited. jax 0.12 no longer checks this."""
+    free(barrier)
+    if barrier.has_zero_ref_count() and set(barrier.last_observed_phase_by_thread.values()) - {barrier.phase}:
+        raise RuntimeError("the kernel ends without waiting for a barrier's last phase")
+
+
 @functools.cache
 def _primitives() -> Any:
     return types.SimpleNamespace(**vars(jaxpr_interpret.gpu_primitives) | {"inline_mgpu_p": _rule_p})
@@ -102,5 +109,6 @@ def installed() -> Iterator[None]:
     with (
         mock.patch.object(jaxpr_interpret, "gpu_primitives", _primitives()),
         mock.patch.object(jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p", _interpret),
+        mock.patch.object(shared_memory.Barrier, "deallocate", _free_if_drained),
     ):
         yield

@@ -1,7 +1,7 @@
 """The pytree of a quantized array, and its checks."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -14,6 +14,16 @@ from pallas_gemm._formats import FORMATS, Format, format_named
 _LEAVES = ("values", "scales", "global_scale")
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _PLACEMENTS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["stored", "words"], meta_fields=["k"])
+@dataclasses.dataclass(frozen=True)
+class PreparedScales:
+    """Stands in a pytree where the scales do, so that their partition spec fits both of its leaves."""
+
+    stored: Any
+    words: Any  # See `_scale_words`.
+    k: int  # When the words were made.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -43,16 +53,18 @@ class QArray:
         _check_leaves("", self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
-        return [(jax.tree_util.GetAttrKey(field), getattr(self, field)) for field in _LEAVES], self.format
+        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), self.tree_flatten()[0], strict=True)), self.format
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], str]:
-        return (self.values, self.scales, self.global_scale), self.format
+        return (self.values, prepared_scales(self) or self.scales, self.global_scale), self.format
 
     @classmethod
     def tree_unflatten(cls, format: str, leaves: Any) -> Self:
         # Transformations rebuild pytrees around leaves of every kind, so nothing is checked here.
         q = object.__new__(cls)
         q.__dict__.update(zip(_LEAVES, leaves, strict=True), format=format)
+        if isinstance(q.scales, PreparedScales):
+            q.__dict__.update(_prepared=q.scales, scales=q.scales.stored)
         return q
 
     @property
@@ -84,7 +96,7 @@ class QArray:
         global_scale = self.global_scale
         if global_scale is not None and global_scale.ndim > 2:
             global_scale = take(jnp.broadcast_to(global_scale, leading + global_scale.shape[-2:]))
-        return self.tree_unflatten(self.format, (take(self.values), take(self.scales), global_scale))
+        return self.tree_unflatten(self.format, (*jax.tree.map(take, self.tree_flatten()[0][:2]), global_scale))
 
 
 def _as_jax_keeps_it(scale: Any) -> Any:
@@ -122,22 +134,14 @@ def format_of(operand: Any) -> Format | None:
     return FORMATS[operand.format] if isinstance(operand, QArray) else None
 
 
+def prepared_scales(operand: Any) -> PreparedScales | None:
+    return getattr(operand, "_prepared", None)
+
+
 def with_leaves(q: QArray, **leaves: Any) -> QArray:
     """Unchecked, for layouts that only a kernel sees."""
-    return QArray.tree_unflatten(q.format, [leaves.get(field, getattr(q, field)) for field in _LEAVES])
-
-
-def as_stack(operand: Any, count: int) -> Any:
-    """With one leading axis of `count` matrices. A global scale keeps its axes of size 1."""
-    if not isinstance(operand, QArray):
-        return operand.reshape(count, *operand.shape[-2:])
-    scale = operand.global_scale
-    if scale is not None:
-        rows = scale.shape[-2] if scale.ndim > 1 else 1
-        if math.prod(scale.shape[:-2]) != 1:
-            scale = jnp.broadcast_to(scale, (*operand.shape[:-2], rows, 1))
-        scale = scale.reshape(math.prod(scale.shape[:-2]), rows, 1)
-    return QArray(as_stack(operand.values, count), as_stack(operand.scales, count), operand.format, scale)
+    children = dict(zip(_LEAVES, q.tree_flatten()[0], strict=True)) | leaves
+    return QArray.tree_unflatten(q.format, children.values())
 
 
 def as_rows(operand: Any, *leading: int) -> Any:

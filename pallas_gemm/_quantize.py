@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm import _arguments, _codec, _qarray
+from pallas_gemm._device import current_device
 from pallas_gemm._formats import E8M0, FLOAT_SCALES, Format, Rounding, format_named
 from pallas_gemm._primitives.quantize import quantize_activations
 from pallas_gemm._qarray import QArray
+from pallas_gemm._scale_words import with_words
 
 
 def quantize(array: Any, format: str, *, scale_rounding: str | None = None, global_scale: Any = None) -> QArray:
@@ -50,10 +52,12 @@ def dequantize(q: QArray, dtype: Any = jnp.float32) -> jax.Array:
 def prepare(q: QArray) -> QArray:
     """Lays `q` out for the present GPU, which changes only speed. Call it after any slicing and sharding.
 
-    Today's kernels read every format as it is stored, so this only moves NumPy leaves to the device.
+    NumPy leaves move to the device. On Blackwell, one-byte scales also get a second copy in the order that the
+    tensor core wants, which a block-scaled product otherwise makes on every call.
     """
     _qarray.check("q", q)
-    return jax.tree.map(jnp.asarray, q)
+    q = jax.tree.map(jnp.asarray, q)
+    return with_words(q) if current_device().has_tensor_memory else q
 
 
 def _checked_rounding(requested: Any, format: Format) -> Rounding:

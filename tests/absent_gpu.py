@@ -3,6 +3,7 @@
 Mosaic fixes its target at the first compilation, so any GPU but Hopper needs a process of its own.
 """
 
+import atexit
 import concurrent.futures
 import dataclasses
 import functools
@@ -17,6 +18,7 @@ from unittest import mock
 import jax
 import jax.experimental.mosaic.gpu  # Sets CUDA_ROOT, which must outlast the patched environment below.
 from jax.experimental import topologies
+from jax.experimental.layout import Format
 
 CAN_COMPILE = importlib.util.find_spec("jax_cuda13_plugin") is not None
 
@@ -76,7 +78,12 @@ def compile_for(capability, function, *args):
     target = f'platform_name: "CUDA" device_description_str: "{name}" {versions} gpu_device_info {{ {info} }}'
     [device] = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target).devices
     placed = jax.sharding.SingleDeviceSharding(device)
-    args = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placed), args)
+
+    def on_device(array):
+        layout = array.format.layout if isinstance(array, jax.Array) else None
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=Format(layout, placed))
+
+    args = jax.tree.map(on_device, args)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
@@ -95,7 +102,9 @@ def compile_for(capability, function, *args):
 @functools.cache
 def process_for(capability):
     """Submit to it all that compiles for this GPU."""
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    atexit.register(process.shutdown)
+    return process
 
 
 compile_for_h100 = functools.partial(compile_for, 90)

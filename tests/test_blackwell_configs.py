@@ -110,6 +110,18 @@ class Configs(test_contract_quantized.QuantizedTest):
         bits(x.scales)[7, 0] = bits(w.scales)[2, 0, 0] = 0xFF
         self.check_grouped(x, w, [7, 8, 5])
 
+    @parameterized.parameters(("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("bfloat16", "mxfp4"))
+    def test_prepared_weights(self, x_kind, format):
+        x, w = self.operand(x_kind, 12, 96), self.operand(format, 2, 3, 22, 96)
+        product = jax.jit(lambda w: self.grouped_matmul(x, w, np.int32([5, 3, 4]), transpose_rhs=True))
+        expected = oracle.grouped(numbers(x), numbers(w[1]).mT, oracle.row_experts(12, 3, sizes=[5, 3, 4]))
+        self.assert_near(product(pg.prepare(w)[1]), expected)
+
+    def test_prepared_weights_cut_inside_a_word(self):
+        x, w = self.operand("mxfp8", 4, 96), self.operand("mxfp8", 8, 192)
+        second_half = jax.tree.map(lambda leaf: leaf[:, leaf.shape[1] // 2 :], pg.prepare(w))
+        self.assert_near(self.matmul(x, second_half, transpose_rhs=True), numbers(x) @ numbers(w)[:, 96:].T)
+
     def test_negative_nvfp4_scale_is_not_taken_for_positive(self):
         x, w = self.operand("nvfp4", 4, 64), self.operand("nvfp4", 8, 64)
         scales = bits(w.scales).copy()
@@ -159,6 +171,15 @@ class ChoiceTest(parameterized.TestCase):
     def test_impossible_config(self, formats, config, message):
         with self.assertRaisesRegex(ValueError, message):
             self.explain(*formats or (), config=config)
+
+    def test_prepared_array_fits_the_specs_of_a_plain_one(self):
+        q, mesh = pg.quantize(np.ones((8, 96), F32), "nvfp4"), jax.make_mesh((1,), ("n",))
+        with pg.testing.simulate("sm_100"):
+            prepared = pg.prepare(q)
+        self.assertLen(jax.tree.leaves(prepared), 4)
+        rows = jax.NamedSharding(mesh, jax.P("n"))
+        placed = jax.device_put(prepared, pg.QArray(rows, rows, "nvfp4", rows))
+        np.testing.assert_array_equal(jax.jit(pg.dequantize)(placed), pg.dequantize(q))
 
     def test_sm_120_goes_elsewhere(self):
         device = mock.Mock(platform="gpu", compute_capability="12.0", core_count=170)

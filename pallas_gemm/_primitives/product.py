@@ -19,6 +19,7 @@ from pallas_gemm._primitives.operation import Launcher, Operation, define
 from pallas_gemm._primitives.splits import Labels, Signature, Split
 from pallas_gemm._problem import Arrays, OperandKind
 from pallas_gemm._program import IDENTITY, Program
+from pallas_gemm._scale_words import SCALES_IN_A_WORD
 from pallas_gemm.configs import Config
 
 FLOAT32 = np.dtype(np.float32)
@@ -74,6 +75,8 @@ class Product(Operation):
         for format in filter(None, map(_qarray.format_of, (arrays.x, arrays.w[0]))):
             pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, format.block_k))
         if w_format := _qarray.format_of(arrays.w[0]):
+            if any(map(_qarray.prepared_scales, arrays.w)):
+                pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, SCALES_IN_A_WORD * w_format.block_k))
             pieces["n"] = math.gcd(pieces["n"], _whole_blocks(arrays.w[0].shape[-2], w_format.block_rows))
 
         def labelled(tree: Any, *own: str | None) -> list[tuple[Any, Labels]]:

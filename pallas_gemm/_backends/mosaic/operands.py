@@ -54,8 +54,8 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
     if groups is not None and groups.num_active is not None:
         groups = dataclasses.replace(groups, num_active=groups.num_active.reshape(1))
     return Arrays(
-        x=_aligned(_prepared_x(arrays.x, x_dtype)),
-        w=tuple(map(_aligned, weights)),
+        x=aligned(_prepared_x(arrays.x, x_dtype)),
+        w=tuple(map(aligned, weights)),
         bias=tuple(_as_float(bias, jnp.float32) for bias in arrays.bias),
         operands=jax.tree.map(_as_operand, arrays.operands),
         groups=groups,
@@ -66,17 +66,17 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
 def _prepared_x(x: Any, dtype: np.dtype) -> Any:
     """If it stays quantized, its scales become `[planes, blocks of K, rows]`, so that a tile's strip is one run."""
     if isinstance(x, QArray) and dtype.itemsize == 1:
-        return with_leaves(x, scales=_aligned(x.scales.astype(jnp.float32).transpose(1, 2, 0)))
+        return with_leaves(x, scales=aligned(x.scales.astype(jnp.float32).transpose(1, 2, 0)))
     return as_plain(x, dtype)
 
 
-def _aligned(array: Any) -> Any:
+def aligned(array: Any) -> Any:
     """Zeros are added to a row that is not whole units, and to an empty axis."""
     if isinstance(array, QArray):
         scales = array.scales
         if not scales.size:
             scales = jnp.ones([max(size, 1) for size in scales.shape], scales.dtype)
-        return with_leaves(array, values=_aligned(array.values), scales=scales)
+        return with_leaves(array, values=aligned(array.values), scales=scales)
     unit = ALIGNMENT_BYTES // array.dtype.itemsize
     *lead, columns = array.shape
     padding = [*((0, int(size == 0)) for size in lead), (0, -columns % unit if columns else unit)]

@@ -161,7 +161,7 @@ class StagedStore:
             wanted = (Int.of(down) < window.rows) & Int(lowering.warpgroup_leader)
             ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
 
-    def _copy_by_threads(self, _: Any, buffer: Int, out: Any, window: Window) -> None:
+    def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""
         problem, thread, columns = self.problem, ptx.thread_in_warpgroup(), self.layout.columns
         batch_size = 4  # Loads in flight.

@@ -14,7 +14,7 @@ __all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_no
 
 
 def _why_not_here(device: Device) -> str | None:
-    if device.capability not in (100, 103):
+    if not device.has_tensor_memory:
         return f"it needs an SM100 or SM103 GPU, and the device is {device.arch}"
     return None
 

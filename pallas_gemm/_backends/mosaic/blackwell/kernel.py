@@ -140,11 +140,10 @@ class _Block:
         """Of one instruction. Unlike a box of TMA, it need not be a constant."""
         if not self.plan.config.swap:
             return self.plan.mma_n
-        index, widths = (
-            self.schedule.height_index(tile),
-            [h // self.plan.products.pieces for h in self.schedule.heights],
-        )
-        return functools.reduce(lambda below, at: jnp.where(index >= at, widths[at], below), range(len(widths)), 0)
+        index, width = self.schedule.height_index(tile), jnp.int32(0)
+        for at, height in enumerate(self.schedule.heights):
+            width = jnp.where(index >= at, height // self.plan.products.pieces, width)
+        return width
 
     def issue(self) -> None:
         def for_each_tile(visit: Callable[[Any, Any, Position], Position]) -> Position:

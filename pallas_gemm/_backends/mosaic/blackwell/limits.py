@@ -6,7 +6,8 @@ from typing import Any
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic.blackwell.plan import GATED_RUN, MOST_STAGES, TENSOR_COLUMNS, Plan
-from pallas_gemm._backends.mosaic.blackwell.shapes import LANES, SCALES_IN_A_WORD
+from pallas_gemm._backends.mosaic.blackwell.shapes import LANES
+from pallas_gemm._scale_words import SCALES_IN_A_WORD
 
 _SWIZZLES = (32, 64, 128)
 _MOST_TOTALS = 256  # Columns of sums that two warpgroups hold in registers.

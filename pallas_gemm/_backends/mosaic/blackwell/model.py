@@ -53,7 +53,7 @@ def _operand(machine: Machine, ref: Any, rank: int, side: Side, slot: int) -> np
 
 def _scaled(products: Products, values: np.ndarray, words: np.ndarray, index: int) -> np.ndarray:
     """A slice takes its scales from the bytes of a word that its descriptor names (9.7.16.10.7)."""
-    assert products.scaled is not None
+    assert products.scaled is not None and products.scaled.scale_dtype is not None
     if not (words.reshape(LANES // 32, 32, -1) == words[:32]).all():
         raise RuntimeError("scales must be in every quarter of tensor memory")
     of_lines = np.ascontiguousarray(words[:32].T).reshape(-1, 1).view(np.uint8)[: len(values)]

@@ -1,11 +1,12 @@
 """The operands in the form that the Blackwell kernel loads."""
 
+import jax
 import jax.numpy as jnp
 
 from pallas_gemm._backends.mosaic import operands
 from pallas_gemm._backends.mosaic.blackwell.plan import Plan
 from pallas_gemm._problem import Arrays
-from pallas_gemm._qarray import QArray, with_leaves
+from pallas_gemm._qarray import QArray, values_of, with_leaves
 from pallas_gemm._scale_words import scale_words
 
 
@@ -15,11 +16,12 @@ def prepared(plan: Plan, arrays: Arrays) -> Arrays:
         return operands.prepared(plan.problem, arrays, plan.x_dtype)
     x = arrays.x
     plain = operands.prepared(plan.problem, arrays._replace(x=x.values), plan.x_dtype)
-    x = with_leaves(x, values=plain.x, scales=x.scales.swapaxes(0, 1))
+    x = with_leaves(x, scales=x.scales.swapaxes(0, 1))
     if x.global_scale is not None and x.global_scale.size:
         x = with_leaves(x, global_scale=x.global_scale.swapaxes(0, 1))
-    return plain._replace(x=_with_words(x), w=tuple(map(_with_words, plain.w)))
+    return plain._replace(x=_with_words(x, plain.x), w=tuple(map(_with_words, arrays.w, map(values_of, plain.w))))
 
 
-def _with_words(q: QArray) -> QArray:
-    return with_leaves(q, scales=scale_words(q.scales if q.scales.size else jnp.zeros((1, 1, 1), jnp.uint8), q.format))
+def _with_words(q: QArray, values: jax.Array) -> QArray:
+    words = scale_words(q) if q.scales.size else jnp.zeros((1, 1, 1), jnp.int32)
+    return with_leaves(q, values=values, scales=operands.aligned(words.mT))

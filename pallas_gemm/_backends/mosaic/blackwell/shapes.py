@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_gemm._formats import E8M0, Format
+from pallas_gemm._scale_words import SCALES_IN_A_WORD
 from pallas_gemm._schedule import ceil_div
 
 LANES = 128
 SLICE_BYTES = 32  # Of K, in one instruction.
-SCALES_IN_A_WORD = 4
 ATOM_COLUMNS = 4  # An atom is one word for each of 128 lines. Line `l` is in lane `l % 32` and column `l // 32`.
 _NARROWEST_COPY = 64  # Fewer lines than this would leave most of an atom unused.
 
@@ -77,7 +77,7 @@ class Slice(NamedTuple):
 
     block: int  # Of 128 left lines.
     piece: int  # Of the right lines.
-    index: int  # Along K.
+    along_k: int
 
 
 @dataclasses.dataclass(frozen=True)

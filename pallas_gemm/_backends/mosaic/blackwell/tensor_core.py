@@ -37,9 +37,11 @@ class Memory(NamedTuple):
             return plgpu.TMEM((LANES, columns), jnp.int32, collective=products.ctas > 1)
 
         sides = products.left, products.right
+        left, right = (plgpu.SMEM((rings.stages * side.rows, side.row_elements), side.dtype) for side in sides)
         fed_dtype = products.right.dtype if products.decodes else jnp.int32
         return cls(
-            *(plgpu.SMEM((rings.stages * side.rows, side.row_elements), side.dtype) for side in sides),
+            left,
+            right,
             plgpu.SMEM((rings.fed * len(products.atom_columns), LANES), jnp.int32) if products.scaled else None,
             in_tensor_memory(rings.accumulators * products.sum_columns, jnp.float32),
             in_tensor_memory(products.fed_columns(rings.fed), fed_dtype) if rings.fed else None,

@@ -1,0 +1,82 @@
+"""Leaves out each wait of the Blackwell kernel in turn. The interpreter must notice every one."""
+
+import traceback
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import pallas_gemm as pg
+from pallas_gemm.configs import BlackwellConfig
+from tests.harness import BF16
+
+_CONFIG = BlackwellConfig(tile_m=16, row_step=16, out_width=16, stages=2, accumulator_stages=1)
+_FORMATS = {"plain": (None, None), "blockwise": ("fp8_1x128", "fp8_128x128"), "block_scaled": ("mxfp8", "mxfp8")}
+
+# A wait is named by its role and the ring's method that calls it.
+_ROLES = ("deal", "load", "lead", "follow", "_feed", "_finish")
+_CALLERS = ("push", "close", "pop", "load", "feed", "_issue_tile", "_relay_tile", "with_sums", "with_stage")
+_WAITS = {
+    "plain": [
+        "deal push wait_until_empty",
+        "deal close drain",
+        *(f"{role} pop wait_until_full" for role in ("load", "lead", "follow", "_finish")),
+        "load load wait_until_empty",
+        "load load drain",
+        "lead _issue_tile wait_until_empty",
+        "lead _issue_tile wait_until_full",
+        "lead _issue_tile",
+        "lead drain",
+        "follow _relay_tile wait_until_full",
+        "_finish with_sums wait_until_full",
+    ],
+    "blockwise": ["_finish with_stage wait_until_full"],
+    "block_scaled": [
+        "_feed pop wait_until_full",
+        "_feed feed wait_until_empty",
+        "_feed feed wait_until_full",
+        "_feed drain",
+        "lead _issue_tile wait_until_full",
+    ],
+}
+
+
+def _present_wait():
+    names = [frame.name for frame in traceback.extract_stack() if "/_backends/" in frame.filename]
+    kinds = (_ROLES, _CALLERS, ("wait_until_empty", "wait_until_full", "drain"))
+    return " ".join(found[-1] for kind in kinds if (found := [name for name in names if name in kind]))
+
+
+class BarrierTest(parameterized.TestCase):
+    def product(self, mainloop, without=None):
+        """Returns the waits that the kernel has."""
+        waits, wait = set(), plgpu.barrier_wait
+
+        def wait_unless_left_out(barrier):
+            waits.add(_present_wait())
+            if _present_wait() != without:
+                wait(barrier)
+
+        jax.clear_caches()
+        self.addCleanup(jax.clear_caches)
+        operands = np.ones((160, 256), BF16), np.ones((8, 256), BF16)
+        x, w = (pg.quantize(a, format) if format else a for a, format in zip(operands, _FORMATS[mainloop], strict=True))
+        with pg.testing.simulate("sm_100"), mock.patch.object(plgpu, "barrier_wait", wait_unless_left_out):
+            np.testing.assert_array_equal(pg.matmul(x, w, transpose_rhs=True, config=_CONFIG), 256)
+        return waits - {""}  # The meetings that Mosaic itself puts around a kernel.
+
+    @pytest.mark.sampled(one_in=3)
+    @parameterized.parameters(*_WAITS)
+    def test_whole_kernel_passes_and_has_no_other_wait(self, mainloop):
+        waits = self.product(mainloop)
+        self.assertContainsSubset(_WAITS[mainloop], waits)
+        self.assertContainsSubset(waits, _WAITS["plain"] + _WAITS[mainloop])
+
+    @pytest.mark.sampled(one_in=7)
+    @parameterized.parameters((mainloop, wait) for mainloop, waits in _WAITS.items() for wait in waits)
+    def test_without(self, mainloop, wait):
+        with self.assertRaises((AssertionError, jax.errors.JaxRuntimeError, RuntimeError, ValueError)):
+            self.product(mainloop, without=wait)
