@@ -12,6 +12,7 @@ class Device:
     arch: str  # Such as "sm_90" or "gfx942"; the platform where there is no finer name.
     cores: int = 1
     simulated: bool = False
+    name: str = ""  # Such as "NVIDIA H200".
 
     @property
     def capability(self) -> int:
@@ -41,10 +42,10 @@ simulated_arch = jax.make_user_context(None)
 def describe(device: Any) -> Device:
     capability = getattr(device, "compute_capability", None)
     if capability is None:
-        return Device(device.platform, device.platform)
+        return Device(device.platform, device.platform, name=device.device_kind)
     if capability.startswith("gfx"):
-        return Device("rocm", capability.split(":")[0], device.core_count)
-    return Device("cuda", "sm_" + capability.replace(".", ""), device.core_count)
+        return Device("rocm", capability.split(":")[0], device.core_count, name=device.device_kind)
+    return Device("cuda", "sm_" + capability.replace(".", ""), device.core_count, name=device.device_kind)
 
 
 def current_device() -> Device:

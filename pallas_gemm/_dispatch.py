@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 from typing import Any, cast
 
+from pallas_gemm import _tuning_cache
 from pallas_gemm._backends import Backend, GradientBackend
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem, WeightGradient
@@ -51,6 +52,15 @@ def requested_backend(backend: Any, config: Any) -> str | None:
 
 
 def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:
+    choice = untuned(problem, device, backend, config)
+    return choice if config else _tuned(problem, device, backend, choice.rejected) or choice
+
+
+def able_backends(problem: Problem, device: Device) -> list[str]:
+    return [name for name in _MODULES if load_backend(name).why_not(problem, device) is None]
+
+
+def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
     reasons = {name: load_backend(name).why_not(problem, device) for name in _MODULES}
     rejected = {name: reason for name, reason in reasons.items() if reason is not None}
     if backend is None:
@@ -66,6 +76,19 @@ def choose(problem: Problem, device: Device, backend: str | None, config: Config
     if fault := chosen.config_fault(problem, config, device):
         raise ValueError(fault)
     return Choice(backend, config, rejected)
+
+
+def _tuned(problem: Problem, device: Device, backend: str | None, rejected: dict[str, str]) -> Choice | None:
+    for config in _tuning_cache.fastest_first(problem, device):
+        able = able_backends(problem, device)
+        if config.backend not in able or backend not in (None, config.backend):
+            continue
+        if fault := load_backend(config.backend).config_fault(problem, config, device):
+            _tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")
+            return None
+        reasons = rejected | dict.fromkeys(() if backend else able, f"tuning found {config.backend!r} faster")
+        return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})
+    return None
 
 
 def load_gradient_backend(name: str) -> GradientBackend:

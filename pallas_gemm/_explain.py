@@ -43,15 +43,15 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     traced = jax.make_jaxpr(fn)(*args, **kwargs)
     entries = Explanation()
-    for problem, choice, _ in _launches(traced.jaxpr):
+    for problem, choice, _ in launches_in(traced.jaxpr):
         unfused = getattr(problem, "unfused", None)
         entries.append(Entry(str(problem), choice.backend, choice.config, choice.rejected, unfused))
     return entries
 
 
-def _launches(jaxpr: core.Jaxpr) -> Iterator[Launch]:
+def launches_in(jaxpr: core.Jaxpr) -> Iterator[Launch]:
     for eqn in jaxpr.eqns:
         if isinstance(eqn.params.get("operation"), Operation):
             yield from launches(eqn.params["operation"], eqn.params["tree"], [var.aval for var in eqn.invars])
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _launches(inner)
+            yield from launches_in(inner)

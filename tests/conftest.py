@@ -4,6 +4,8 @@ import zlib
 # Test processes share one GPU, so each returns the memory that it has finished with.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+# What the user has tuned must not change what the tests run.
+os.environ["PALLAS_GEMM_TUNING_FILE"] = os.path.join(os.path.dirname(__file__), "absent.json")
 
 
 def pytest_addoption(parser):

@@ -182,7 +182,7 @@ class ChoiceTest(parameterized.TestCase):
         np.testing.assert_array_equal(jax.jit(pg.dequantize)(placed), pg.dequantize(q))
 
     def test_sm_120_goes_elsewhere(self):
-        device = mock.Mock(platform="gpu", compute_capability="12.0", core_count=170)
+        device = mock.Mock(platform="gpu", compute_capability="12.0", core_count=170, device_kind="RTX 5090")
         jax.clear_caches()
         self.addCleanup(jax.clear_caches)
         with mock.patch.object(jax, "local_devices", lambda backend: [device]):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import jax
 
 from pallas_gemm._table import format_table
-from pallas_gemm.cli import _timing
+from pallas_gemm.cli import _timing, _tune
 from pallas_gemm.cli._cases import ERROR_LIMIT, MODEL_CASES, SMALL_CASES, Case, blockwise, weights_in
 from pallas_gemm.cli._measure import OURS, Measurement, measure, with_progress, xla
 
@@ -25,7 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command")
     bench = commands.add_parser("bench", help="time model shapes beside XLA")
     bench.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    _tune.add_arguments(commands.add_parser("tune", help="find the fastest configs for shapes, and keep them"))
     arguments = parser.parse_args(argv)
+    if arguments.command == "tune":
+        return _tune.main(arguments)
     if arguments.command == "bench":
         cases = MODEL_CASES if _timing.on_gpu() else SMALL_CASES
         results = [measure(case, {"xla": xla}) for case in with_progress(cases)]
@@ -36,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     wrong = [result for result in results if not result.is_right]
     for result in wrong:
         print(
-            f"wrong result: {result.case.family} {result.case.shape} has an error of {result.errors[OURS]:.1e},"
+            f"wrong result: {result.case} has an error of {result.errors[OURS]:.1e},"
             f" and the limit is {ERROR_LIMIT:.0e}",
             file=sys.stderr,
         )

@@ -20,14 +20,18 @@ class Case:
     k: int
     experts: int | None = None  # None for a dense product.
     batch: int | None = None  # Of both operands of a dense product.
-    x_format: str | None = None  # None is bfloat16.
+    x_format: str | None = None
     w_format: str | None = None
     swiglu: bool = False  # With a bias and the SwiGLU epilogue.
+    dtype: str = "bfloat16"  # Of operands that have no format.
 
     @property
     def shape(self) -> str:
         sizes = {"E": self.experts, "B": self.batch, "M": self.m, "N": self.n, "K": self.k}
         return " ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.shape}"
 
     @property
     def flops(self) -> int:
@@ -110,7 +114,8 @@ def make_inputs(case: Case) -> Inputs:
     bias = normal(2, (*lead, case.n), 1.0) if case.swiglu else None
     x, w = normal(0, (*batch, case.m, case.k), 1.0), normal(1, (*batch, *lead, case.n, case.k), case.k**-0.5)
     x, w = (
-        pg.quantize(array, format) if format else array for array, format in ((x, case.x_format), (w, case.w_format))
+        pg.quantize(array, format) if format else array.astype(case.dtype)
+        for array, format in ((x, case.x_format), (w, case.w_format))
     )
     return Inputs(x, w, sizes, bias)
 
@@ -121,7 +126,7 @@ def plain(operand: Any, dtype: Any = jnp.bfloat16) -> jax.Array:
 
 def ours(inputs: Inputs, **options: Any) -> jax.Array:
     x, w, sizes, bias = inputs
-    options |= {"transpose_rhs": True, "bias": bias, "epilogue": None if bias is None else pg.swiglu()}
+    options = {"transpose_rhs": True, "bias": bias, "epilogue": None if bias is None else pg.swiglu(), **options}
     return pg.matmul(x, w, **options) if sizes is None else pg.grouped_matmul(x, w, sizes, **options)
 
 

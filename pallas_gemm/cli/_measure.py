@@ -1,11 +1,11 @@
 """Checks and times one case."""
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import tqdm
 
 import pallas_gemm as pg
 from pallas_gemm.cli import _cases, _timing
@@ -71,12 +71,10 @@ def measure(case: Case, peers: Mapping[str, Entrant], check_peers: bool = True) 
     return Measurement(case, pg.explain(_cases.ours, inputs)[0].backend, errors, times)
 
 
-def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
-    """Draws a bar on standard error: in place on a terminal, and a line for each case in a log."""
-    in_place = sys.stderr.isatty()
-    for done, case in enumerate(cases):
-        bar = f"[{'#' * (20 * done // len(cases)):<20}] {done}/{len(cases)} {case.family} {case.shape}"
-        print(f"\r\033[K{bar}" if in_place else bar, end="" if in_place else "\n", file=sys.stderr, flush=True)
-        yield case
-    if in_place:
-        print("\r\033[K", end="", file=sys.stderr, flush=True)
+def with_progress[T](items: Sequence[T], label: Callable[[T], str] = str) -> Iterator[T]:
+    """Draws a bar on standard error."""
+    with tqdm.tqdm(total=len(items), leave=False, mininterval=0) as bar:
+        for item in items:
+            bar.set_description(label(item))
+            yield item
+            bar.update()

@@ -22,7 +22,7 @@ def method() -> str:
     return f"{'GPU-busy time with the L2 cache flushed' if on_gpu() else 'wall time'}, median of {ROUNDS}"
 
 
-def microseconds(contestants: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def microseconds[Name](contestants: Mapping[Name, Callable[[], Any]]) -> dict[Name, float]:
     """Each contestant makes one call, and returns when the device has finished it."""
     calls = list(contestants.values())
     for call in calls:

@@ -91,6 +91,8 @@ _PLAIN = {
 def _plain(warp, instruction):
     (name, *modes, kind), (_, *sources) = instruction.parts, instruction.operands
     values = [decode(warp.get(source), kind) for source in sources]
+    if "f32" in modes:  # Mixed precision: the last operand and the result are float32.
+        kind, values[-1] = "f32", decode(warp.get(sources[-1]), "f32")
     if "hi" in modes:
         if bits_in(kind) > 32:
             return np.array([int(a) * int(b) >> 64 & 2**64 - 1 for a, b in zip(*values, strict=True)], np.uint64)

@@ -85,10 +85,12 @@ def _for_decoding(config: HopperConfig) -> HopperConfig:
 
 
 def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
+    """The likeliest first."""
     heights = range(256, 0, -16) if problem.groups is None else [256]
     shapes = [shape for shape in _SHAPES[mainloop_for(problem)] if _suits(problem, shape)]
     configs = dict.fromkeys(_fitted(problem, shape, height) for shape in shapes for height in heights)
-    return [config for config in configs if Plan(problem, config).fault() is None and Plan(problem, config).stages > 2]
+    valid = [each for each in configs if Plan(problem, each).fault() is None and Plan(problem, each).stages > 2]
+    return sorted(valid, key=lambda config: _nanoseconds(problem, config, device))
 
 
 def _suits(problem: Problem, shape: HopperConfig) -> bool:
@@ -102,7 +104,7 @@ def default_config(problem: Problem, device: Device) -> HopperConfig:
         preferred = _preferred_for_groups(problem)
         if _waves(problem, preferred, device) >= 2:
             return preferred
-    return min(candidate_configs(problem, device), key=lambda config: _nanoseconds(problem, config, device))
+    return candidate_configs(problem, device)[0]
 
 
 def _preferred_for_groups(problem: Problem) -> HopperConfig:

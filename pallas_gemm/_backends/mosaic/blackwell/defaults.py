@@ -63,7 +63,7 @@ def _cycles(plan: Plan, device: Device) -> float:
 
 
 def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]:
-    """Tall tiles and pairs come first, so that they win a tie."""
+    """The likeliest first. Tall tiles and pairs win a tie."""
     rows = min(problem.m, 2 * _group_sizes(problem)[1][-1])  # Taller tiles would only take room from the stages.
     tallest = round_up(rows, 32) if rows > 16 else 16
     shapes = []
@@ -85,9 +85,10 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
         )
         for (pair, swap, tile_m, tile_n), tile_k, out_width in itertools.product(shapes, depths, (32, 16))
     )
-    return [config for config in configs if limits.fault(Plan(problem, config)) is None]
+    valid = [config for config in configs if limits.fault(Plan(problem, config)) is None]
+    return sorted(valid, key=lambda config: _cycles(Plan(problem, config), device))
 
 
 @functools.lru_cache(maxsize=1024)
 def default_config(problem: Problem, device: Device) -> BlackwellConfig:
-    return min(candidate_configs(problem, device), key=lambda config: _cycles(Plan(problem, config), device))
+    return candidate_configs(problem, device)[0]

@@ -1,0 +1,150 @@
+import concurrent.futures
+import dataclasses
+import json
+import os
+import pathlib
+import tempfile
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm import _tuning_cache
+from pallas_gemm._backends import xla
+from pallas_gemm._device import current_device
+from pallas_gemm._explain import launches_in
+from pallas_gemm.cli import _timing
+from pallas_gemm.configs import XlaConfig
+from tests.harness import BF16, shaped
+from tests.test_cli import run
+
+ARGS = shaped(64, 32), shaped(4, 32, 16), shaped(4, dtype=jnp.int32)
+TUNE = "tune", "4,64,16,32", "--layout", "KN", "--candidates", "2"
+# As version 1 stores it. Every later release must read this.
+KEY = "batch=1 m=64 n=16 k=32 experts=4 groups=4 x=bfloat16 w=bfloat16 out=bfloat16"
+ENTRY = {"backend": "xla", "config": {"tile_m": 24}, "microseconds": 1.5}
+
+
+def version_1(entry=ENTRY, device="cpu cpu cores=1", version=1):
+    return json.dumps({"version": version, "devices": {device: {KEY: [entry]}}})
+
+
+def chosen(*args, **options):
+    jax.clear_caches()
+    return pg.explain(lambda *args: pg.grouped_matmul(*args, **options), *(args or ARGS))[0]
+
+
+def tallest_is_fastest(calls):
+    return {config: 1000 / config.tile_m if config.backend == "xla" else 1e6 for config in calls}
+
+
+class TuningTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.file = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory())) / "tuning.json"
+        self.enterContext(mock.patch.dict(os.environ, PALLAS_GEMM_TUNING_FILE=str(self.file)))
+        self.enterContext(jax.default_device("cpu"))
+        self.enterContext(mock.patch.object(_timing, "on_gpu", lambda: False))
+        self.addCleanup(jax.clear_caches)
+        self.default = chosen().config
+
+    def with_candidates(self, *heights):
+        self.enterContext(
+            mock.patch.object(xla, "candidate_configs", lambda *_: [XlaConfig(tile_m=h) for h in heights])
+        )
+        self.enterContext(mock.patch.object(_timing, "microseconds", tallest_is_fastest))
+
+    def test_winner_serves_this_problem_alone(self):
+        self.with_candidates(300, 400, 500)
+        status, table, progress = run(*TUNE)
+        self.assertEqual(status, 0)
+        self.assertContainsInOrder(["E=4 M=64", "tile_m=400", str(self.file)], table)
+        self.assertIn("1/2", progress)
+        self.assertEqual(chosen().config, XlaConfig(tile_m=400))
+        self.assertEqual(chosen(epilogue=jax.nn.relu, backend="xla").config, XlaConfig(tile_m=400))
+        self.assertEqual(chosen(config=XlaConfig(tile_m=8)).config, XlaConfig(tile_m=8))
+        self.assertEqual(chosen(out_dtype=jnp.float32).config, self.default)
+
+    def test_wrong_candidate_is_never_timed(self):
+        self.with_candidates(300, 400)
+        right = xla.run
+        with mock.patch.object(xla, "run", lambda *args: right(*args) * (2 if args[2].tile_m == 400 else 1)):
+            _, _, errors = run(*TUNE)
+        self.assertRegex(errors, r"left out XlaConfig\(tile_m=400\).*its result is wrong")
+        self.assertEqual(chosen().config, XlaConfig(tile_m=300))
+
+    def test_real_timings_add_to_the_file(self):
+        self.file.write_text(version_1(device="another"))
+        self.assertEqual(run("tune", "8x32x64", "--gated", "--dtype", "float16", "--batch", "2")[0], 0)
+        self.assertEqual(run("tune", "8,32,64", "--w-format", "mxfp4")[0], 0)
+        devices = json.loads(self.file.read_text())["devices"]
+        self.assertEqual(devices["another"], {KEY: [ENTRY]})
+        self.assertLen(devices["cpu cpu cores=1"], 3)
+
+    def test_version_1(self):
+        self.file.write_text(version_1())
+        self.assertEqual(chosen().config, XlaConfig(tile_m=24))
+        result = pg.grouped_matmul(np.ones((64, 32), BF16), np.ones((4, 32, 16), BF16), np.full(4, 16))
+        np.testing.assert_array_equal(result, 32)
+
+    def test_entry_of_another_device_is_not_used(self):
+        self.file.write_text(version_1(device="NVIDIA H200 sm_90 cores=132"))
+        self.assertEqual(chosen().config, self.default)
+
+    @parameterized.parameters(
+        (version_1(version=2), "has version 2"),
+        (version_1()[:-9], "cannot be read"),
+        ("", "cannot be read"),
+        ("\0\xff", "cannot be read"),
+        ("[1]", "cannot be read"),
+        ('{"version": 1, "devices": {"a": 3}}', "cannot be read"),
+        (version_1(ENTRY | {"backend": "other"}), "cannot be read"),
+        (version_1(ENTRY | {"config": {"tile_z": 1}}), "tile_z"),
+        (version_1(ENTRY | {"config": {"tile_m": [1]}}), "cannot be read"),
+    )
+    def test_unreadable_file_gives_the_defaults_and_is_kept(self, content, message):
+        self.file.write_bytes(content.encode("latin-1"))
+        with self.assertWarnsRegex(UserWarning, message):
+            self.assertEqual(chosen().config, self.default)
+        status, _, errors = run(*TUNE)
+        self.assertEqual((status, self.file.read_bytes()), (1, content.encode("latin-1")))
+        self.assertIn(message, errors)
+
+    def test_impossible_config_gives_the_default(self):
+        self.file.write_text(version_1(ENTRY | {"config": {"tile_m": -1}}))
+        with self.assertWarnsRegex(UserWarning, "tile_m: got -1"):
+            self.assertEqual(chosen().config, self.default)
+
+    def store(self, m):
+        [launch] = launches_in(jax.make_jaxpr(pg.grouped_matmul)(*ARGS).jaxpr)
+        _tuning_cache.store(dataclasses.replace(launch.problem, m=m), current_device(), {XlaConfig(tile_m=m): 1.0})
+
+    def test_writers_lose_no_entry(self):
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            list(threads.map(self.store, range(1, 25)))
+        self.assertEqual(sum(map(len, _tuning_cache.read().values())), 24)
+
+    def test_failed_write_keeps_the_old_file(self):
+        self.file.write_text(version_1())
+        with mock.patch.object(os, "fsync", side_effect=OSError("disk full")), self.assertRaises(OSError):
+            self.store(5)
+        self.assertEqual(self.file.read_text(), version_1())
+
+    @parameterized.parameters(
+        (["2,8,16,32", "--batch", "2"], "--batch is for dense products"),
+        (["8,15,32", "--gated"], "even N"),
+        (["8,16,40", "--w-format", "mxfp4"], "multiple of 32"),
+        (["8,16,32", "--w-format", "mxfp4", "--layout", "KN"], "needs the layout NK"),
+    )
+    def test_bad_arguments(self, arguments, message):
+        status, _, errors = run("tune", *arguments)
+        self.assertEqual((status, self.file.exists()), (1, False))
+        self.assertIn(message, errors)
+
+    @parameterized.parameters("8,16", "8,0,4", "a,b,c", "1,2,3,4,5")
+    def test_bad_shape(self, shape):
+        with self.assertRaises(SystemExit):
+            run("tune", shape)
