@@ -16,7 +16,7 @@ from pallas_gemm._qarray import QArray, with_leaves
 
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
-_LARGEST_AXIS = 2**30  # Coordinates are int32, and tiles reach past an axis's end.
+LARGEST_AXIS = 2**30  # Coordinates are int32, and tiles reach past an axis's end.
 
 
 def why_not(problem: Problem) -> str | None:
@@ -24,7 +24,7 @@ def why_not(problem: Problem) -> str | None:
         return f"the result is {problem.out_dtype}, and must be bfloat16, float16 or float32"
     if problem.w_dtype.itemsize > 1 and common_dtype(problem.x_dtype, problem.w_dtype) != problem.w_dtype:
         return f"w is {problem.w_dtype}, which cannot hold the {problem.x_dtype} of x"
-    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > _LARGEST_AXIS:
+    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > LARGEST_AXIS:
         return "an axis is longer than 2^30"
     return None
 

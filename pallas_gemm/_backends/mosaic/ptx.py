@@ -416,16 +416,20 @@ def wgmma_group(
     right: Int,
     accumulate: Int,
     left_is_k_major: bool = True,
+    right_is_k_major: bool = True,
+    slices: int = 4,
 ) -> None:
     """Starts products for each 64-row accumulator, in slices 32 bytes deep, and commits them as one group.
 
     `left` is the address of consecutive blocks of 64 rows by four slices, or registers by accumulator and
     slice. Both operands have the 128-byte swizzle. If `accumulate` is 0, the accumulators are overwritten.
+    An operand that is not K-major lies in boxes of 64 by 64. From addresses, only the first `slices` count.
     """
     inputs: list[Any] = [accumulate, right]
     lines = ["{ .reg .b32 low, a0, b0; .reg .b64 a, b; .reg .pred add;", "setp.ne.u32 add, $0, 0;"]
     # A descriptor holds an address in units of 16 bytes, 1024 bytes between groups of 8 rows, and the swizzle.
     strides, high = 64 << 16, 64 | 1 << 30
+    right_strides, right_step = (strides, 2) if right_is_k_major else (512 << 16, 128)
     lines.append("bfe.u32 b0, $1, 4, 14;")
     if isinstance(left, Int):
         inputs.append(left)
@@ -433,9 +437,10 @@ def wgmma_group(
     lines.append("wgmma.fence.sync.aligned;")
     slice_k = {"tf32": 8, "bf16": 16, "f16": 16, "e4m3": 32, "e5m2": 32}[kinds[0]]
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators[0])}k{slice_k}.f32.{'.'.join(kinds)}"
-    transposes = "" if slice_k != 16 else f", {int(not left_is_k_major)}, 0" if isinstance(left, Int) else ", 0"
-    for depth in range(4 if isinstance(left, Int) else len(left[0])):
-        lines.append(f"add.u32 low, b0, {strides + 2 * depth}; mov.b64 b, {{low, {high}}};")
+    majors = [left_is_k_major] * isinstance(left, Int) + [right_is_k_major]
+    transposes = "".join(f", {int(not is_k_major)}" for is_k_major in majors) if slice_k == 16 else ""
+    for depth in range(slices if isinstance(left, Int) else len(left[0])):
+        lines.append(f"add.u32 low, b0, {right_strides + right_step * depth}; mov.b64 b, {{low, {high}}};")
         for block, numbers in enumerate(accumulators):
             if isinstance(left, Int):
                 offset = 512 * block + (2 if left_is_k_major else 128) * depth

@@ -13,7 +13,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import memref
 
 from pallas_gemm._backends.mosaic import fragments, ptx, tma
 from pallas_gemm._backends.mosaic.launch import interpreting
@@ -146,7 +145,7 @@ class StagedStore:
         return [(buffer + box * major * self.swizzle, start) for box, start in enumerate(starts)]
 
     def _copy_by_tma(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
-        view = _SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n)
+        view = tma.SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n)
         tensor_map = lowering.tensor_map(out, (1, self.rows, self.swizzle // self._itemsize), view, self.swizzle)
         end_row = window.batch * self.problem.m + window.row + window.rows
         for address, across in self._boxes(buffer):
@@ -196,28 +195,3 @@ class StagedStore:
 
         is_whole = (window.rows == self.rows) & (window.column < window.end)
         lax.cond(self._is_whole_box(window) if self.transposes else is_whole, whole_box, cut_box)
-
-
-@dataclasses.dataclass(frozen=True)
-class _SlidingRows(mgpu.MemRefTransform):
-    """Views `[rows, columns]` so that `view[end]` is the `height` rows before row `end`.
-
-    A box has a fixed height, but TMA drops what passes an axis's end. So a box that starts `count` rows from
-    the end of `view[end]` writes exactly `count` rows.
-    """
-
-    rows: int
-    height: int
-    columns: int
-
-    @property
-    def offset(self) -> int:
-        return -self.height * self.columns
-
-    def apply(self, ref: ir.Value) -> ir.Value:
-        shape, strides = (self.rows + 1, self.height, self.columns), (self.columns, self.columns, 1)
-        dynamic, source = ir.ShapedType.get_dynamic_stride_or_offset(), ir.MemRefType(ref.type)
-        layout = ir.StridedLayoutAttr.get(dynamic, list(strides))
-        view = ir.MemRefType.get(list(shape), source.element_type, layout, source.memory_space)
-        offset = ptx.constant(ir.IndexType.get(), self.offset)
-        return memref.reinterpret_cast(view, ref, [offset], [], [], [dynamic], list(shape), list(strides))

@@ -4,12 +4,16 @@ Pallas's own copies need row offsets in multiples of 8 there. These start at any
 the array arrives as zeros.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import memref
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.launch import RANK_AXIS, interpreting
@@ -32,6 +36,7 @@ class Box(NamedTuple):
     sharers: int = 1  # Blocks of the cluster that want this same box. Each loads a part for all of them.
     evict_first: bool = False  # From the L2 cache.
     rank_step: int = 1  # From one sharer to the next.
+    view: mgpu.MemRefTransform | None = None  # Of `source`, on the device.
 
     @property
     def row_bytes(self) -> int:
@@ -71,7 +76,7 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
             shape[box.row_axis] = part
             origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(start)]
             address = Int.of(target) + (Int.of(target_row) + skipped) * box.row_bytes
-            tensor_map = lowering.tensor_map(source, tuple(shape), swizzle=box.swizzle)
+            tensor_map = lowering.tensor_map(source, tuple(shape), box.view, box.swizzle)
             first = rank - place * box.rank_step
             blocks = ptx.blocks_mask(first, box.sharers, box.rank_step) if box.sharers > 1 else None
             ptx.load_box(address, tensor_map, origin, barrier, blocks, loads, box.evict_first)
@@ -85,3 +90,28 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
 def swizzled(row: Int, byte: Int, row_bytes: int = ROW_BYTES) -> Int:
     """Where TMA keeps a row's byte: its 16-byte units are permuted by the row's place among 8."""
     return row * row_bytes + (byte ^ (row % 8 // (ROW_BYTES // row_bytes) * 16))
+
+
+@dataclasses.dataclass(frozen=True)
+class SlidingRows(mgpu.MemRefTransform):
+    """Views `[rows, columns]` so that `view[end]` is the `height` rows before row `end`.
+
+    A box has a fixed height, but TMA drops what passes an axis's end. So a box that starts `count` rows from
+    the end of `view[end]` stores exactly `count` rows, or loads them with zeros after them.
+    """
+
+    rows: int
+    height: int
+    columns: int
+
+    @property
+    def offset(self) -> int:
+        return -self.height * self.columns
+
+    def apply(self, ref: ir.Value) -> ir.Value:
+        shape, strides = (self.rows + 1, self.height, self.columns), (self.columns, self.columns, 1)
+        dynamic, source = ir.ShapedType.get_dynamic_stride_or_offset(), ir.MemRefType(ref.type)
+        layout = ir.StridedLayoutAttr.get(dynamic, list(strides))
+        view = ir.MemRefType.get(list(shape), source.element_type, layout, source.memory_space)
+        offset = ptx.constant(ir.IndexType.get(), self.offset)
+        return memref.reinterpret_cast(view, ref, [offset], [], [], [dynamic], list(shape), list(strides))
