@@ -34,15 +34,17 @@ def build(function, *args):
     def record(context, ref, transforms, peer, box, swizzle, *more, **options):
         argument = launch_context._find_kernel_argument_for_gmem_ref(ref)
         view = ir.MemRefType(functools.reduce(lambda ref, each: each.apply(ref), transforms, argument).type)
+        packing = max(8 // mgpu.bitwidth(view.element_type), 1)  # Two 4-bit values count as one byte.
+        *strides, last = view.get_strides_and_offset()[0]
         tensor_maps.setdefault(
             (argument, box, swizzle, transforms),
             TensorMap(
                 argument=argument.owner.attributes[launch_context.KERNEL_ARG_ID_ATTR].value,
-                itemsize=mgpu.bytewidth(view.element_type),
+                itemsize=mgpu.bitwidth(view.element_type) * packing // 8,
                 offset=sum(getattr(each, "offset", 0) for each in transforms),
-                shape=tuple(view.shape),
-                strides=tuple(view.get_strides_and_offset()[0]),
-                box=box,
+                shape=(*view.shape[:-1], view.shape[-1] // packing),
+                strides=(*(stride // packing for stride in strides), last),
+                box=(*box[:-1], box[-1] // packing),
                 swizzle=None if swizzle in (None, 16) else swizzle,
             ),
         )
@@ -72,13 +74,13 @@ def build(function, *args):
 
 
 class Launch:
-    """`lenient_lanes` lets a warp leave its quarter out of an address in tensor memory, as JAX's own kernels do."""
+    """`lenient` allows what JAX does against the manual: no fixed bit in descriptors, and no lanes in addresses."""
 
     new_barrier = staticmethod(lambda count: Barrier(count, count))
 
-    def __init__(self, kernel, seed=0, lenient_lanes=False):
+    def __init__(self, kernel, seed=0, lenient=False):
         self.kernel, self.program, self.random = kernel, Program(kernel.ptx), random.Random(seed)
-        self.tensor_maps, self.lenient_lanes, self.loads = kernel.tensor_maps, lenient_lanes, []
+        self.tensor_maps, self.lenient, self.loads = kernel.tensor_maps, lenient, []
         self.pointers = dict(zip(self.program.pointers, map(GlobalMemory.pointer, kernel.arguments), strict=True))
 
     def run(self, inputs, out):

@@ -77,6 +77,7 @@ class Block:
         return self.barriers[address % 2**RANK_SHIFT]
 
     def owner(self, address):
+        require(address >> RANK_SHIFT & 0xFF < len(self.cluster), "no block has this rank")
         return self.cluster[address >> RANK_SHIFT & 0xFF]
 
     def named_by(self, mask):

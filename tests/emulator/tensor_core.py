@@ -39,9 +39,9 @@ def _columns(block, address, count):
     return block.tensor_memory[:, first : first + count]
 
 
-def _matrix(block, descriptor, lines, size, row_bytes=32, transposed=False):
+def _matrix(warp, block, descriptor, lines, size, row_bytes=32, transposed=False):
     """`[lines, row_bytes]`, of elements of `size` bytes, by the canonical layouts [9.7.16.3.3, 9.7.16.4.1]."""
-    require(_field(descriptor, 46, 15) == 1, "a matrix descriptor's fixed bits are wrong")
+    require(_field(descriptor, 46, 15) == 1 or warp.lenient, "a matrix descriptor's fixed bits are wrong")
     start, leading, stride = (_field(descriptor, first, 14) * 16 for first in (0, 16, 32))
     swizzle = {0: 16, 2: 128, 4: 64, 6: 32}[_field(descriptor, 61, 3)]
     line, byte = np.ix_(np.arange(lines), np.arange(row_bytes))
@@ -93,13 +93,13 @@ def _multiply(warp, instruction):
 
     def run():
         halves = [
-            _matrix(block, right, width // len(blocks), size, transposed=_field(shape, 16, 1)) for block in blocks
+            _matrix(warp, block, right, width // len(blocks), size, transposed=_field(shape, 16, 1)) for block in blocks
         ]
         for block in blocks:
             if instruction.operands[1].startswith("["):
                 raw = np.ascontiguousarray(_columns(block, left, 8)).view(np.uint8)
             else:
-                raw = _matrix(block, left, 128, size, transposed=_field(shape, 15, 1))
+                raw = _matrix(warp, block, left, 128, size, transposed=_field(shape, 15, 1))
             a, b = _numbers(raw, left_type), _numbers(np.concatenate(halves), right_type)
             if is_scaled:
                 a, b = (
@@ -121,7 +121,7 @@ def _copy(warp, instruction):
 
     def run():
         for block in blocks:
-            _columns(block, target, 4)[...] = np.tile(_matrix(block, source, 32, 1, 16).view(np.uint32), (4, 1))
+            _columns(block, target, 4)[...] = np.tile(_matrix(warp, block, source, 32, 1, 16).view(np.uint32), (4, 1))
 
     warp.tensor_queue.append(run)
 
@@ -144,7 +144,7 @@ def _places(warp, instruction, address, count):
     addresses = warp.address(address)
     require((addresses == addresses[0]).all(), "a warp's threads name different addresses in tensor memory")
     lanes = lanes + (int(addresses[0]) >> 16)
-    require((lanes // 32 == warp.index % 4).all() or warp.lenient_lanes, "a warp reaches another warp's lanes")
+    require((lanes // 32 == warp.index % 4).all() or warp.lenient, "a warp reaches another warp's lanes")
     return _columns(warp.block, int(addresses[0]), columns.max() + 1), (lanes % 32 + warp.index % 4 * 32, columns)
 
 

@@ -35,7 +35,7 @@ class Warp:
 
     def __init__(self, launch, block, index, cluster_index):
         self.launch, self.block, self.index = launch, block, index
-        self.lenient_lanes = launch.lenient_lanes
+        self.lenient = launch.lenient
         size = len(block.cluster)
         special = {"%ctaid.x": cluster_index * size + block.rank, "%clusterid.x": cluster_index}
         special |= {"%cluster_ctarank": block.rank, "%cluster_ctaid.x": block.rank}
@@ -120,7 +120,7 @@ class Warp:
 
     def _bytes(self, instruction, address, size):
         addresses = self.address(address)
-        if "global" in instruction.parts:
+        if "global" in instruction.parts or addresses[0] >= self.launch.memory.pointer(0):
             return self.launch.memory.locate(addresses, size)
         offsets = addresses % 2**RANK_SHIFT
         require(not (offsets % size).any(), "a misaligned access to shared memory")
@@ -155,6 +155,13 @@ class Warp:
             rows = np.ascontiguousarray(matrix.T if "trans" in instruction.parts else matrix)
             buffer[places[8 * index : 8 * index + 8]] = rows.view(np.uint8)
 
+    def _ldmatrix(self, instruction):
+        buffer, places = self._bytes(instruction, instruction.operands[1], 16)
+        for index, name in enumerate(elements(instruction.operands[0])):
+            rows = buffer[places[8 * index : 8 * index + 8]].view(np.uint16)
+            matrix = np.ascontiguousarray(rows.T if "trans" in instruction.parts else rows)
+            self.set(name, matrix.view(np.uint32).reshape(32).astype(np.uint64))
+
     def _elect(self, instruction):
         self.set(instruction.operands[0].split("|")[1], (_LANE == 0).astype(np.uint64))
 
@@ -176,7 +183,6 @@ class Warp:
 
     def _mapa(self, instruction):
         target, address, rank = instruction.operands
-        require((self.get(rank) & 0xFFFFFFFF < len(self.block.cluster)).all(), "no block has this rank")
         self.set(target, self.get(address) % 2**RANK_SHIFT | (self.get(rank) & 0xFF) << RANK_SHIFT)
 
     def _meet(self, arrivals, warps):

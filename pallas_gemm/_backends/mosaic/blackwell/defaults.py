@@ -20,6 +20,7 @@ _PRODUCT_BITS = 2**16  # 4096 products of 16 bits, and more in proportion of nar
 _L2_BYTES = 64
 _MEMORY_BYTES = 28
 _FINISHED_ELEMENTS = 12  # By one warpgroup.
+_DECODED_WEIGHTS = 48  # By two warpgroups.
 _LATENCY = 1500  # Cycles from freeing a slot to having it full again.
 _HEIGHTS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 
@@ -51,6 +52,7 @@ def _cycles(plan: Plan, device: Device) -> float:
             product_cycles(plan, width) * (1.2 if rings.promotes and config.swap else 1),
             (plan.stage_bytes - plan.x.bytes * (1 - height / config.tile_m)) / _L2_BYTES,
             plan.w.bytes / row_tiles / _MEMORY_BYTES,
+            plan.w.lines * plan.tile_k / _DECODED_WEIGHTS if plan.mainloop == "decoding" else 0,
             _LATENCY / (rings.stages - 1),
             _LATENCY / 2 / (rings.fed - 1) if rings.fed else 0,
         )
@@ -70,7 +72,9 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
     for pair in (True, False):
         lines = LANES * (2 if pair else 1)
         heights = [height for height in reversed(_HEIGHTS) if height <= tallest]
-        shapes += [(pair, True, height, lines * (2 if problem.gating else 1)) for height in heights]
+        # FP4 products are so quick that only a wider tile's loads keep up with them.
+        blocks = (2,) if problem.gating else (1, 2) if mainloop_for(problem) == "block_scaled" else (1,)
+        shapes += [(pair, True, height, lines * count) for count in blocks for height in heights]
         shapes += [(pair, False, lines, width) for width in (256, 128)]
     depths = (None, 128, 64) if mainloop_for(problem) == "decoding" else (None,)
     configs = (

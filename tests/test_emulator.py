@@ -1,0 +1,124 @@
+"""Checks the emulator against products that JAX lowers, since that lowering is tested on Blackwell hardware."""
+
+import functools
+import unittest
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from tests import absent_gpu
+from tests.emulator.launch import Launch, build
+from tests.harness import F32, ON_GPU, shaped
+from tests.oracle import wide
+
+LINES, WIDTH, DEPTH = 128, 256, 256
+
+
+def product(a, b, *scales, swizzle, transposed, from_tensor_memory):
+    """`a` and `b` are led by the block. With `transposed`, K is their first axis after that."""
+    blocks, bits = len(a), jnp.finfo(a.dtype).bits
+    axis, tiling = "block" if blocks > 1 else None, (8, 8 * swizzle // bits)
+    tiled = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(swizzle)
+    in_tensor_memory = functools.partial(plgpu.TMEM, collective=blocks > 1)
+
+    def body(*refs):
+        sources, (out, buffers, sums, left, held_scales, loaded, done, meeting) = refs[:-8], refs[-8:]
+        block = lax.axis_index("block")
+        for source, buffer in zip(sources, buffers, strict=True):
+            plgpu.copy_gmem_to_smem(source.at[block], buffer, loaded)
+        plgpu.barrier_wait(loaded)
+        a, b = buffers[:2]
+        a, b = (a.transpose((1, 0)), b) if transposed else (a, b.transpose((1, 0)))
+        if from_tensor_memory:
+            plgpu.async_store_tmem(left, plgpu.load(a, layout=plgpu.Layout.TCGEN05_TMEM_NATIVE, optimized=False))
+            plgpu.commit_tmem()
+        plgpu.barrier_arrive(meeting)
+        plgpu.barrier_wait(meeting)
+
+        @pl.when(block == 0)
+        def _():
+            for buffer, held in zip(buffers[2:], held_scales, strict=True):
+                plgpu.async_copy_scales_to_tmem(buffer, held, collective_axis=axis)
+            options = dict(zip(["a_scale", "b_scale"], held_scales, strict=False), accumulate=False)
+            plgpu.tcgen05_mma(sums, left if from_tensor_memory else a, b, done, collective_axis=axis, **options)
+
+        plgpu.barrier_wait(done)
+        out[block] = plgpu.async_load_tmem(sums)
+
+    return plgpu.kernel(
+        body,
+        out_type=shaped(blocks, LINES, WIDTH, dtype=F32),
+        scratch_types=[
+            [plgpu.SMEM(each.shape[1:], each.dtype, transforms=tiled) for each in (a, b)]
+            + [plgpu.SMEM(each.shape[1:], each.dtype) for each in scales],
+            in_tensor_memory((LINES, WIDTH), F32),
+            in_tensor_memory((LINES, DEPTH), a.dtype, packed=True),
+            [
+                in_tensor_memory(
+                    (128 * each.shape[1], 4 * each.shape[2]), each.dtype, layout=plgpu.TMEMLayout.SCALES_LAYOUT
+                )
+                for each in scales
+            ],
+            plgpu.Barrier(num_arrivals=2 + len(scales)),
+            plgpu.Barrier(orders_tensor_core=True),
+            plgpu.ClusterBarrier(collective_axes=("block",)),
+        ],
+        grid=(1,),
+        grid_names=("cluster",),
+        cluster=(blocks,),
+        cluster_names=("block",),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )(a, b, *scales)
+
+
+def in_atoms(scales):
+    """The layout that JAX documents for `async_copy_scales_smem_to_tmem`."""
+    count, words = len(scales) // 128, scales.shape[1] // 4
+    return scales.reshape(count, 4, 32, words, 4).transpose(0, 3, 2, 1, 4).reshape(count, words, 32, 16)
+
+
+def packed(array):
+    bits = array.view(np.uint8)
+    return bits[..., ::2] | bits[..., 1::2] << 4 if array.dtype == jnp.float4_e2m1fn else bits
+
+
+def emulate(arrays, **options):
+    kernel = build(functools.partial(product, **options), *arrays)
+    return Launch(kernel, lenient=True).run([*map(packed, arrays)], shaped(len(arrays[0]), LINES, WIDTH, dtype=F32))
+
+
+@pytest.mark.sampled(one_in=4)
+@unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
+class EmulatorTest(parameterized.TestCase):
+    @parameterized.parameters(
+        {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "blocks": 2, "swizzle": 64},
+        {"dtype": "float16", "swizzle": 32},
+        {"dtype": "bfloat16", "transposed": True},
+        {"dtype": "bfloat16", "transposed": True, "blocks": 2, "swizzle": 64},
+        {"dtype": "bfloat16", "from_tensor_memory": True, "blocks": 2},
+        {"dtype": "float8_e5m2"},
+        {"dtype": "float8_e4m3fn", "scaling": ("float8_e8m0fnu", 32)},
+        {"dtype": "float8_e4m3fn", "scaling": ("float8_e8m0fnu", 32), "blocks": 2},
+        {"dtype": "float4_e2m1fn", "scaling": ("float8_e8m0fnu", 32)},
+        {"dtype": "float4_e2m1fn", "scaling": ("float8_e4m3fn", 16), "blocks": 2},
+    )
+    def test_product(self, dtype, blocks=1, swizzle=128, transposed=False, from_tensor_memory=False, scaling=None):
+        rng = np.random.default_rng(0)
+        a, b = (rng.standard_normal((lines, DEPTH)).astype(jnp.dtype(dtype)) for lines in (blocks * LINES, WIDTH))
+        arrays = [each.reshape(blocks, -1, DEPTH) for each in (a, b)]
+        arrays, a, b = [each.mT.copy() if transposed else each for each in arrays], wide(a), wide(b)
+        if scaling:
+            scale_dtype, block_k = scaling
+            of_a, of_b = (2.0 ** rng.integers(-3, 4, (len(each), DEPTH // block_k)) for each in (a, b))
+            a, b = a * of_a.repeat(block_k, axis=1), b * of_b.repeat(block_k, axis=1)
+            atoms = in_atoms(of_a)[:, None], np.stack([in_atoms(of_b)] * blocks)
+            arrays += [each.astype(jnp.dtype(scale_dtype)) for each in atoms]
+        options = {"swizzle": swizzle, "transposed": transposed, "from_tensor_memory": from_tensor_memory}
+        result = absent_gpu.process_for(100).submit(emulate, arrays, **options).result()
+        np.testing.assert_allclose(result.reshape(-1, WIDTH), a @ b.T, rtol=1e-4, atol=1e-3)
