@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import checkify
 
 SKIPPED = -1  # The expert of rows that no product is computed for.
 _INT32_MAX = 2**31 - 1
@@ -130,6 +129,8 @@ def _check_concrete(groups: Groups, rows: int | None) -> None:
 
 
 def _check_traced(groups: Groups, rows: int) -> None:
+    from jax.experimental import checkify  # Slow to import.
+
     count = group_count(groups)
     offsets = _raw_offsets(groups, rows)
     starts, ends = offsets[:-1], offsets[1:]

@@ -17,6 +17,7 @@ from pallas_gemm._groups import SKIPPED, Groups, size_cap
 from pallas_gemm._problem import Problem
 
 LANES = 32
+_MANY_HEIGHTS = 8
 
 
 class Lanes(Protocol):
@@ -103,7 +104,10 @@ class Schedule:
         """Every height that a tile can have, in rising order."""
         if self.problem.groups is not None:
             tallest = min(self.tile_m, round_up(self.problem.m, self.row_step))
-            return sorted({*range(self.row_step, tallest, self.row_step), tallest})
+            steps = range(self.row_step, tallest, self.row_step)
+            # Each is a mainloop to compile. Only a short group gets a low one, and then its weights take the time.
+            thinned = (height for height in steps if 3 * height > 2 * tallest or height % (2 * self.row_step) == 0)
+            return [*(thinned if len(steps) >= _MANY_HEIGHTS else steps), tallest]
         row_tiles, height = self._cut(self.problem.m)
         starts = np.arange(max(row_tiles - 1, 0) * self.cluster_m, row_tiles * self.cluster_m) * height
         last_rows = np.clip(self.problem.m - starts, 1, height).tolist()
@@ -111,8 +115,6 @@ class Schedule:
 
     def height_index(self, tile: Tile) -> Any:
         """The position in `heights` of the lowest one that holds the tile's rows."""
-        if self.problem.groups is not None:
-            return quotient(jnp.maximum(tile.rows - 1, 0), self.row_step)
         return sum((jnp.int32(tile.rows > height) for height in self.heights[:-1]), jnp.int32(0))
 
     def _cut(self, rows: Any) -> tuple[Any, Any]:

@@ -1,12 +1,13 @@
 """The Hopper kernel over the corners of its config, on problems with several tiles for each block."""
 
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig
 from tests import oracle
-from tests.harness import F32, ProductTest
+from tests.harness import BF16, F32, ProductTest
 
 CONFIGS = {
     "pingpong": HopperConfig(tile_m=48, tile_n=64, stages=2),
@@ -58,6 +59,36 @@ class HopperConfigTest(ProductTest):
         acc = oracle.dense(x, w)
         halves = np.hsplit(acc, 2) if layout == "halves" else (acc[:, ::2], acc[:, 1::2])
         self.assert_close(self.matmul(x, w, epilogue=pg.swiglu(layout), config=config), oracle.swiglu(*halves))
+
+    @parameterized.parameters(
+        (HopperConfig(swap=False, tile_m=128, tile_n=96, pingpong=False, row_step=32), 264, BF16, False),
+        (HopperConfig(swap=False, tile_m=64, tile_n=48, cluster_m=2), 200, F32, False),
+        (HopperConfig(swap=False, tile_m=128, tile_n=32, cluster_n=2), 131, BF16, False),
+        (HopperConfig(swap=False, tile_m=128, tile_n=80), 136, BF16, True),
+    )
+    def test_columns_on_the_flexible_side(self, config, n, out_dtype, transpose_out):
+        x, w, bias = self.random(2, 135, 68), self.random(2, n, 68), self.random(n)
+        options = {"bias": bias, "epilogue": jnp.abs, "out_dtype": out_dtype, "transpose_out": transpose_out}
+        result = self.matmul(x, w, transpose_rhs=True, config=config, **options)
+        self.assert_close(result.mT if transpose_out else result, abs(oracle.dense(x, w.mT) + oracle.wide(bias)))
+
+    @parameterized.parameters(
+        (HopperConfig(swap=False), False, r"swap: got False, expected True unless the weights are \[N, K\]"),
+        (HopperConfig(swap=False, tile_m=48), True, "tile_m: got 48, expected a multiple of 64"),
+        (HopperConfig(swap=0), True, "swap: got 0, expected True or False"),
+    )
+    def test_impossible_swap(self, config, transpose_rhs, message):
+        with self.assertRaisesRegex(ValueError, message):
+            self.matmul(self.random(64, 64), self.random(64, 64), transpose_rhs=transpose_rhs, config=config)
+
+    @parameterized.parameters((16, BF16), (32, BF16), (8, F32))
+    def test_transposed_groups(self, row_step, dtype):
+        """Some fragments are whole and aligned, and go by TMA."""
+        sizes = [64, 3, 45, 40]
+        x, w = self.random(152, 40), self.random(4, 40, 72)
+        config = HopperConfig(tile_m=64, row_step=row_step)
+        result = self.grouped_matmul(x, w, sizes, transpose_out=True, out_dtype=dtype, config=config)
+        self.assert_close(result.T, oracle.grouped(x, w, oracle.row_experts(152, 4, sizes=sizes)))
 
     def test_float32_with_shared_weights(self):
         x, w = self.random(70, 72, dtype=F32), self.random(72, 200, dtype=F32)

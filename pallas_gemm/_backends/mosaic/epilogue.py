@@ -45,10 +45,15 @@ class TileEpilogue:
     def _load(self, ref: Any, start: Any, **options: Any) -> jax.Array:
         return fragments.load(self.store.layout, self.store.rows, ref, start, **options)
 
-    def _biases(self, strip: int) -> list[jax.Array]:
+    @property
+    def _bias_is_by_row(self) -> bool:
+        """As it is when the operands have changed places."""
+        return any(ref.shape[1] > 1 for ref in self.refs.bias)
+
+    def _biases(self, strip: int, top: int = 0) -> list[jax.Array]:
         refs, column = self.refs.bias, self._column(strip)
         if len(refs) != 1 or self.problem.gating is None:
-            return [self._load(ref, (self.tile.expert, 0, column)) for ref in refs]
+            return [self._load(ref, (self.tile.expert, self.tile.row + top, column)) for ref in refs]
         step, up = (2, 1) if self.problem.gating == "interleaved" else (1, self.problem.out_n)
         starts = [(self.tile.expert, 0, column * step + offset) for offset in (0, up)]
         return [self._load(refs[0], start, column_step=step) for start in starts]
@@ -89,6 +94,8 @@ class TileEpilogue:
 
         def write_fragment(number: int, strip: int, top: int) -> None:
             rows, (biases, shared) = min(self.store.rows, height - top), ahead[strip]
+            if top and self._bias_is_by_row:
+                biases = self._biases(strip, top)
             values: Any = [read(strip * each + part, top, rows) for part in range(each)]
             if gate_and_up_are_interleaved(self.problem, self.refs.w):
                 values = fragments.deinterleave(self.store.layout, *values)

@@ -2,7 +2,7 @@
 
 import jax
 
-from pallas_gemm._backends.mosaic import crossover, operands
+from pallas_gemm._backends.mosaic import crossover, mirror, operands
 from pallas_gemm._backends.mosaic.hopper_defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
 from pallas_gemm._device import Device
@@ -23,12 +23,14 @@ def why_slow(problem: Problem, device: Device) -> str | None:
 
 
 def config_fault(problem: Problem, config: HopperConfig, device: Device) -> str | None:
-    return Plan(problem, config).fault()
+    return Plan(problem, config).fault() if config.swap is True else mirror.fault(problem, config)
 
 
 def run(problem: Problem, arrays: Arrays, config: HopperConfig, device: Device) -> jax.Array:
     # Imported late, because importing Pallas is slow and dispatch does not need it.
     from pallas_gemm._backends.mosaic import hopper_kernel
 
-    plan = Plan(problem, config)
-    return hopper_kernel.run(plan, operands.prepared(problem, arrays, plan.x_dtype), device)
+    arrays = operands.prepared(problem, arrays, Plan(problem, config).x_dtype)
+    if config.swap:
+        return hopper_kernel.run(Plan(problem, config), arrays, device)
+    return hopper_kernel.run(mirror.plan(problem, config), mirror.arrays(problem, arrays), device)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+from pallas_gemm._backends.mosaic import mirror
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS, Plan, mainloop_for
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem
@@ -42,6 +43,7 @@ _FP8_COLUMN = 0.8
 _DECODING_CYCLES = 28  # For one instruction's weights. They add to the instruction's own.
 _DECODING_START = 400  # Cycles, for each stage.
 _LONE_CONSUMER = 1.3  # With no second warp to fill its waits.
+_MIRRORING = 1.005  # A transposed store takes more and smaller steps.
 _IDLE_SHARE = 0.85  # Idle multiprocessors leave power to the others, so a short wave costs less.
 
 _SORTABLE_GROUPS = 2048  # Sorting reads all the groups once for each height.
@@ -86,11 +88,25 @@ def _for_decoding(config: HopperConfig) -> HopperConfig:
 
 def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
     """The likeliest first."""
+    costs = {config: _nanoseconds(problem, config, device) for config in _valid_configs(problem)}
+    if mirror.why_not(problem) is None:  # Its tiles may fill the last wave better.
+        mirrored = mirror.problem(problem)
+        for config in (each for each in _valid_configs(mirrored) if _holds_rows_well(each.tile_n, problem.m)):
+            stepped = dataclasses.replace(config, row_step=math.gcd(config.tile_m, 32))
+            costs[mirror.config(stepped)] = _MIRRORING * _nanoseconds(mirrored, config, device)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _holds_rows_well(lines: int, m: int) -> bool:
+    """On wgmma's fixed side. TMA is slow to fill many absent rows, and few rows should read the weights once."""
+    return -m % lines <= 24 and (m <= lines or m > 256)
+
+
+def _valid_configs(problem: Problem) -> list[HopperConfig]:
     heights = range(256, 0, -16) if problem.groups is None else [256]
     shapes = [shape for shape in _SHAPES[mainloop_for(problem)] if _suits(problem, shape)]
     configs = dict.fromkeys(_fitted(problem, shape, height) for shape in shapes for height in heights)
-    valid = [each for each in configs if Plan(problem, each).fault() is None and Plan(problem, each).stages > 2]
-    return sorted(valid, key=lambda config: _nanoseconds(problem, config, device))
+    return [config for config in configs if Plan(problem, config).fault() is None and Plan(problem, config).stages > 2]
 
 
 def _suits(problem: Problem, shape: HopperConfig) -> bool:

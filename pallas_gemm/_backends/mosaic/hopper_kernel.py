@@ -67,9 +67,10 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
 
 def _scratch(plan: Plan) -> _Scratch:
     config = plan.config
+    out_tile = (COLUMNS, plan.store_rows) if plan.problem.transpose_out else (plan.store_rows, COLUMNS)
     return _Scratch(
         buffers=Buffers.scratch(plan),
-        out=plgpu.SMEM((CONSUMERS, plan.store_buffers, plan.store_rows, COLUMNS), plan.problem.out_dtype),
+        out=plgpu.SMEM((CONSUMERS, plan.store_buffers, *out_tile), plan.problem.out_dtype),
         stages=Ring.scratch(
             plan.stages,
             writes=barrier_writes(config.tile_n // plan.w_box_rows + plan.x_boxes + bool(plan.x_scales)),
@@ -103,7 +104,7 @@ class _Block:
         self.scratch.tiles.close(dealt)
 
     def _for_height(self, tile: Tile, action: Any) -> Any:
-        """Calls `action` with the tile's height as a constant, which is what TMA and wgmma need."""
+        """Calls `action` with the tile's height as a constant, which is what wgmma needs."""
         branches = [functools.partial(action, height) for height in self.schedule.heights]
         return lax.switch(self.schedule.height_index(tile), branches)
 
@@ -119,21 +120,19 @@ class _Block:
 
         def load_tile(tile: Tile, products: Any) -> Any:
             stages = Stages(plan, self.refs, self.scratch.buffers, tile)
+            first, height_index = products * plan.steps, self.schedule.height_index(tile)
 
-            def load_stages(height: int) -> None:
-                def step(index: Any, slot: Any) -> Any:
-                    ring.wait_until_empty(slot, first + index)
-                    tma.load(stages.boxes(height, slot, index), ring.full, ring.full_index(slot, self._lane(products)))
-                    return ring.after(slot)
-
-                first = products * plan.steps
-                launch.plain_loop(plan.steps, step, ring.slot(first))
+            def step(index: Any, slot: Any) -> Any:
+                ring.wait_until_empty(slot, first + index)
+                boxes = stages.boxes(self.schedule.heights, height_index, slot, index)
+                tma.load(boxes, ring.full, ring.full_index(slot, self._lane(products)))
+                return ring.after(slot)
 
             def product() -> Any:
                 for offset in range(0, plan.config.tile_n if plan.problem.w_format else 0, plan.w_box_rows):
                     w, column = stages.weights(offset)
                     weight_scales.prefetch(w, tile.expert, column, plan.w_box_rows)
-                self._for_height(tile, load_stages)
+                launch.plain_loop(plan.steps, step, ring.slot(first))
                 return products + 1
 
             return self._by_kind(tile, product, lambda: products)
@@ -143,7 +142,8 @@ class _Block:
     def consume(self, consumer: Any) -> None:
         plan, pingpong = self.plan, self.plan.config.pingpong
         layout = fragments.ROWS_ON_LEFT if plan.mainloop == "fp8" else epilogue.layout_for(plan.problem, self.refs)
-        store = StagedStore(plan.problem, layout, self.out, self.scratch.out, consumer)
+        whole = plan.problem.groups is None and plan.config.row_step % plan.store_rows == 0
+        store = StagedStore(plan.problem, layout, self.out, self.scratch.out, consumer, plan.store_swizzle, whole)
 
         def take_tile(tile: Tile, counts: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
             products, fills, stored = counts

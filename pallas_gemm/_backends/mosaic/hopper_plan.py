@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -142,10 +143,17 @@ class Plan:
     def store_rows(self) -> int:
         """An epilogue that is not hidden takes fewer and larger steps, where there is room."""
         rows = self._fewest_store_rows
+        if self.problem.transpose_out and self.mainloop != "fp8":  # Only whole fragments can go by TMA.
+            return max(math.gcd(rows, self.config.row_step, self.config.tile_m), 16)
         if self.config.pingpong or self.mainloop == "fp8":
             return min(rows, self.config.tile_m)
         has_room = self._room_beside(self.stages) >= 2 * self._buffer_pair_bytes(2 * rows)
         return min(2 * rows if has_room else rows, self.config.tile_m)
+
+    @property
+    def store_swizzle(self) -> int:
+        minor = self.store_rows if self.problem.transpose_out else _COLUMNS
+        return min(minor * self.problem.out_dtype.itemsize, _ROW_BYTES)
 
     @property
     def most_stages(self) -> int:

@@ -73,7 +73,7 @@ class Stages:
         """The operand behind a block of 64 columns. The blocks of a (gate, up) pair alternate."""
         return self.refs.w[block % len(self.refs.w)]
 
-    def boxes(self, height: int, slot: Any, step: Any) -> list[tma.Box]:
+    def boxes(self, heights: list[int], height_index: Any, slot: Any, step: Any) -> list[tma.Box]:
         plan, config, tile, buffers = self.plan, self.plan.config, self.tile, self.buffers
         boxes = []
         for row in range(0, config.tile_n, plan.w_box_rows):
@@ -86,7 +86,8 @@ class Stages:
         for box in range(plan.x_boxes):
             start = self._first_row, tile.plane, (step * plan.x_boxes + box) * buffers.x.shape[1]
             target = buffers.x, self.x_row(slot, box)
-            boxes.append(tma.Box(values_of(self.refs.x), start, 0, height, *target, config.cluster_n))
+            whole = tma.Box(values_of(self.refs.x), start, 0, heights[-1], *target, config.cluster_n)
+            boxes.append(whole._replace(heights=heights, height_index=height_index))
         if plan.x_scales:
             start = tile.plane, step, self._first_row - self.first_x_scale
             boxes.append(tma.Box(self.refs.x.scales, start, 1, 1, buffers.x_scales, slot, config.cluster_n))

@@ -327,8 +327,8 @@ def arrive(barrier: Int, count: int, when: Any) -> None:
     asm(f"mbarrier.arrive.release.cta.shared::cta.b64 _, [$0], {count};", barrier, when=when)
 
 
-def arrive_expecting_bytes(barrier: Int, count: int, when: Any) -> None:
-    asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {count};", barrier, when=when)
+def arrive_expecting_bytes(barrier: Int, count: Int | int, when: Any) -> None:
+    asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int.of(count), when=when)
 
 
 def blocks_mask(first: Int, count: int, step: int = 1) -> Int:

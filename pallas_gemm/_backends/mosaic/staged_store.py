@@ -37,7 +37,11 @@ class StagedStore:
     buffers: Any  # [consumers, buffers, rows, columns]
     consumer: Any
     swizzle: int = tma.ROW_BYTES
-    transposes: bool = False
+    has_only_whole_boxes: bool = False  # Saves compiling the other way to store a transposed fragment.
+
+    @property
+    def transposes(self) -> bool:
+        return self.problem.transpose_out
 
     @property
     def rows(self) -> int:
@@ -52,7 +56,7 @@ class StagedStore:
         """TMA needs aligned rows, and can stop short in a box's columns only at the array's edge."""
         problem, unit = self.problem, ALIGNMENT_BYTES // self._itemsize
         if problem.transpose_out:
-            return self.transposes and problem.m % unit == 0
+            return problem.m % unit == 0
         return problem.out_n % unit == 0 and all(end % self.layout.columns == 0 for *_, end in problem.planes[:-1])
 
     def _is_whole_box(self, window: Window) -> Any:
@@ -86,7 +90,9 @@ class StagedStore:
             native(emit, self.buffers, index, self.out, window, *values, writes=[self.buffers, self.out])
 
         with_buffer(self._fill_buffer, fragment)
-        if self._uses_tma and self.transposes:
+        if self._uses_tma and self.transposes and self.has_only_whole_boxes:
+            with_buffer(self._copy_transposed)
+        elif self._uses_tma and self.transposes:
             copies = (functools.partial(with_buffer, copy) for copy in (self._copy_transposed, self._copy_by_threads))
             lax.cond(self._is_whole_box(window), *copies)
         else:
@@ -157,7 +163,7 @@ class StagedStore:
         box = 1, self.layout.columns, self.swizzle // self._itemsize
         tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
         for address, down in self._boxes(buffer):
-            wanted = (Int.of(down) < window.rows) & Int(lowering.warpgroup_leader)
+            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(lowering.warpgroup_leader)
             ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
 
     def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:

@@ -5,10 +5,12 @@ the array arrives as zeros.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -37,6 +39,8 @@ class Box(NamedTuple):
     evict_first: bool = False  # From the L2 cache.
     rank_step: int = 1  # From one sharer to the next.
     view: mgpu.MemRefTransform | None = None  # Of `source`, on the device.
+    heights: Sequence[int] = ()  # If there are any, the box has only `heights[height_index]` of its rows.
+    height_index: Any = 0
 
     @property
     def row_bytes(self) -> int:
@@ -51,40 +55,64 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
     """Starts the loads, from one warp. `barriers[index]` completes when all have landed."""
     if interpreting():
         for box in boxes:
-            window = list(box.start)
-            window[box.row_axis] = pl.ds(box.start[box.row_axis], box.rows)
-            window[-1] = pl.ds(box.start[-1], box.target.shape[-1])
-            plgpu.copy_gmem_to_smem(
-                box.source.at[tuple(window)],
-                box.target.at[pl.ds(box.target_row, box.rows)],
-                barriers.at[index],
-                collective_axes=RANK_AXIS if box.sharers > 1 else None,
-            )
+            copies = [functools.partial(_interpret, box, rows, barriers, index) for rows in box.heights or [box.rows]]
+            lax.switch(box.height_index, copies)
         return
 
     def emit(lowering: Any, barriers: Any, index: Any, places: Any) -> None:
         barrier, leader = Int.of(barriers[Int.of(index).value]), lowering.warp_leader
-        ptx.arrive_expecting_bytes(barrier, sum(box.rows * box.row_bytes for box in boxes), leader)
-        for box, (source, start, target, target_row) in zip(boxes, places, strict=True):
-            part = max(box.rows // box.sharers, 1)
-            rank = ptx.rank_in_cluster() if box.sharers > 1 else Int.of(0)
-            place = rank // box.rank_step % box.sharers
-            skipped = place * part if part < box.rows else 0
-            # The first block loads a single row for all.
-            loads = Int(leader) & (place < 1) if box.rows < box.sharers else leader
-            shape = [1] * (len(start) - 1) + [box.target.shape[-1]]
-            shape[box.row_axis] = part
-            origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(start)]
-            address = Int.of(target) + (Int.of(target_row) + skipped) * box.row_bytes
-            tensor_map = lowering.tensor_map(source, tuple(shape), box.view, box.swizzle)
-            first = rank - place * box.rank_step
-            blocks = ptx.blocks_mask(first, box.sharers, box.rank_step) if box.sharers > 1 else None
-            ptx.load_box(address, tensor_map, origin, barrier, blocks, loads, box.evict_first)
+        lowered = [box._replace(**place) for box, place in zip(boxes, places, strict=True)]
+        sizes = [_for_height(own, Int.of) * box.row_bytes for box, own in zip(boxes, lowered, strict=True)]
+        ptx.arrive_expecting_bytes(barrier, functools.reduce(Int.__add__, sizes), leader)
+        for box, own in zip(boxes, lowered, strict=True):
+            _emit(lowering, box, own, barrier)
         ptx.arrive(barrier, ARRIVAL - 1, leader)
 
-    places = [(box.source, [*map(jnp.int32, box.start)], box.target, jnp.int32(box.target_row)) for box in boxes]
-    targets = [box.target for box in boxes]
-    native(emit, barriers, index, places, writes=[barriers, *targets])
+    places = [
+        {"source": box.source, "start": [*map(jnp.int32, box.start)], "target": box.target}
+        | {"target_row": jnp.int32(box.target_row), "height_index": jnp.int32(box.height_index)}
+        for box in boxes
+    ]
+    native(emit, barriers, index, places, writes=[barriers, *(box.target for box in boxes)])
+
+
+def _for_height(box: Box, value: Callable[[int], Int]) -> Int:
+    """Selects, so that one loop serves all heights. A loop for each would take seconds to compile."""
+    chosen, *taller = map(value, box.heights or [box.rows])
+    for below, each in enumerate(taller):
+        chosen = Int((Int.of(box.height_index) >= below + 1).choose(each.value, chosen.value))
+    return chosen
+
+
+def _emit(lowering: Any, box: Box, lowered: Box, barrier: Int) -> None:
+    """`lowered` is `box` with MLIR's values in the place of traced ones."""
+    rank = ptx.rank_in_cluster() if box.sharers > 1 else Int.of(0)
+    place = rank // box.rank_step % box.sharers
+    skipped = place * _for_height(lowered, lambda rows: Int.of(rows // box.sharers))
+    # The first block loads a single row for all.
+    loads = Int(lowering.warp_leader) & (place < 1) if box.rows < box.sharers else lowering.warp_leader
+
+    def tensor_map(rows: int) -> Int:
+        shape = [1] * (len(box.start) - 1) + [box.target.shape[-1]]
+        shape[box.row_axis] = max(rows // box.sharers, 1)
+        return Int(lowering.tensor_map(lowered.source, tuple(shape), box.view, box.swizzle))
+
+    origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(lowered.start)]
+    address = Int.of(lowered.target) + (Int.of(lowered.target_row) + skipped) * box.row_bytes
+    blocks = ptx.blocks_mask(rank - place * box.rank_step, box.sharers, box.rank_step) if box.sharers > 1 else None
+    ptx.load_box(address, _for_height(lowered, tensor_map).value, origin, barrier, blocks, loads, box.evict_first)
+
+
+def _interpret(box: Box, rows: int, barriers: Any, index: Any) -> None:
+    window = list(box.start)
+    window[box.row_axis] = pl.ds(box.start[box.row_axis], rows)
+    window[-1] = pl.ds(box.start[-1], box.target.shape[-1])
+    plgpu.copy_gmem_to_smem(
+        box.source.at[tuple(window)],
+        box.target.at[pl.ds(box.target_row, rows)],
+        barriers.at[index],
+        collective_axes=RANK_AXIS if box.sharers > 1 else None,
+    )
 
 
 def swizzled(row: Int, byte: Int, row_bytes: int = ROW_BYTES) -> Int:
