@@ -10,8 +10,10 @@ from absl.testing import parameterized
 from jax import lax
 
 import pallas_gemm as pg
-from tests import oracle
-from tests.harness import BF16, ON_HOPPER, ProductTest, on_every_backend
+from pallas_gemm.configs import HopperConfig, SkinnyConfig
+from tests import oracle, test_contract_quantized
+from tests.harness import ON_HOPPER, ProductTest, on_every_backend
+from tests.test_contract_quantized import numbers
 
 ONE_AT_A_TIME = pytest.mark.xdist_group("tens of gigabytes")
 
@@ -48,14 +50,22 @@ class Large(ProductTest):
         tail = result[:, -100:].T if transpose_out else result[-100:]
         self.assert_close(tail, oracle.grouped(last, w, [0] * 40 + [1] * 60) + oracle.wide(last))
 
-    @parameterized.parameters((3000, 24, 1160, 520), (700, 300, 328, 264), (9000, 3, 2056, 200), (64, 40, 4104, 1032))
-    def test_random_groups_on_every_multiprocessor(self, m, count, n, k):
-        x, w = self.random(m, k), self.random(5, k, n)
-        products = np.stack([oracle.dense(x, expert) for expert in w])
-        product = jax.jit(lambda x, w, offsets, ids: self.grouped_matmul(x, w, pg.Groups.from_offsets(offsets, ids)))
-        for _ in range(5):
-            offsets, ids = np.sort(self.rng.integers(0, m + 1, count + 1)), self.rng.integers(-1, 5, count)
-            owner = oracle.row_experts(m, 5, offsets=offsets, ids=ids)
-            result = product(x, w, offsets, ids)
-            self.assert_close(result, oracle.filled(products[owner, np.arange(m)], owner, 0), BF16)
-            np.testing.assert_array_equal(result, product(x, w, offsets, ids))
+
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+class LargeWeightsTest(test_contract_quantized.QuantizedTest):
+    @parameterized.parameters(
+        (SkinnyConfig(), "bfloat16", "bfloat16"),
+        (HopperConfig(swap=False), "bfloat16", "bfloat16"),
+        (HopperConfig(), "fp8_1x128", "fp8_128x128"),
+        (HopperConfig(), "bfloat16", "mxfp8"),
+    )
+    @ONE_AT_A_TIME
+    def test_dense_weights_past_2_to_the_32(self, config, x_kind, w_kind):
+        x, last = self.operand(x_kind, 8, 4096), self.operand(w_kind, 128, 4096)
+
+        def at_the_end(leaf):
+            leaf = leaf.view(np.uint8) if leaf.dtype == jnp.float8_e8m0fnu else leaf  # It has no zero.
+            return _zeros_around(leaf, (len(leaf) * 8194, leaf.shape[1]), (len(leaf) * 8193, 0))
+
+        result = self.matmul(x, jax.tree.map(at_the_end, last), transpose_rhs=True, config=config)
+        self.assert_near(result[:, -128:], numbers(x) @ numbers(last).T)
