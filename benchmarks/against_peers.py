@@ -50,6 +50,9 @@ OTHER_CASES = (
     Case("grouped", 20000, 4096, 1408, experts=64),
     Case("grouped", 12001, 6144, 5120, experts=16),
     Case("grouped", 49152, 3072, 4096, experts=128),
+    Case("grouped", 32771, 4096, 14336, experts=8),
+    Case("grouped", 16381, 2048, 512, experts=512),
+    Case("grouped decode", 257, 2048, 7168, experts=256),
     Case("grouped decode", 96, 5760, 2880, experts=32),
     Case("grouped decode", 2000, 1024, 2048, experts=512),
     blockwise(1000, 2304, 7168),
@@ -136,6 +139,7 @@ def main() -> int:
     parser.add_argument(
         "--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow to compile"
     )
+    parser.add_argument("--plot", help="draw the models suite into this file; needs matplotlib")
     parser.add_argument("suites", nargs="*", choices=["models", "formats", "swiglu", "others"], help="default: all")
     arguments = parser.parse_args()
     if not _timing.on_gpu():
@@ -148,6 +152,12 @@ def main() -> int:
     }
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; {_timing.method()}")
     results = [result for name in arguments.suites or suites for result in suites[name]()]
+    if arguments.plot:
+        from benchmarks import chart
+
+        speedups = {each.case: each.speedup_over(_reference(each.case)) for each in results if each.case in PAR}
+        timed = {case: speedup for case, speedup in speedups.items() if speedup}
+        chart.draw(timed, PAR, jax.devices()[0].device_kind, arguments.plot)
     return 0 if all(result.is_right for result in results) else 1
 
 
