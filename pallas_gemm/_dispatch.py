@@ -5,7 +5,7 @@ import importlib
 from typing import Any, cast
 
 from pallas_gemm import _tuning_cache
-from pallas_gemm._backends import Backend, GradientBackend
+from pallas_gemm._backends import Backend, BuiltBackend, GradientBackend
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem, WeightGradient
 from pallas_gemm.configs import Config
@@ -60,16 +60,32 @@ def able_backends(problem: Problem, device: Device) -> list[str]:
     return [name for name in _MODULES if load_backend(name).why_not(problem, device) is None]
 
 
+def tunable_backends(problem: Problem, device: Device) -> list[str]:
+    """A backend that must be built first is tuned only where it would be the default."""
+
+    def is_tunable(name: str) -> bool:
+        backend = load_backend(name)
+        return not hasattr(backend, "build") or not (backend.why_slow(problem, device) or _why_unbuilt(name, device))
+
+    return list(filter(is_tunable, able_backends(problem, device)))
+
+
+def _why_unbuilt(name: str, device: Device) -> str | None:
+    """Building takes seconds, so this is asked last, of a backend that would otherwise run."""
+    backend = load_backend(name)
+    return cast(BuiltBackend, backend).build(device) if hasattr(backend, "build") else None
+
+
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
     reasons = {name: load_backend(name).why_not(problem, device) for name in _MODULES}
     rejected = {name: reason for name, reason in reasons.items() if reason is not None}
     if backend is None:
         for backend in (name for name in _MODULES if reasons[name] is None):
-            if (reason := load_backend(backend).why_slow(problem, device)) is None:
+            if (reason := load_backend(backend).why_slow(problem, device) or _why_unbuilt(backend, device)) is None:
                 break
             rejected[backend] = reason
-    elif backend in rejected:
-        raise UnsupportedError(f"backend {backend!r} cannot run {problem}: {rejected[backend]}")
+    elif reason := rejected.get(backend) or _why_unbuilt(backend, device):
+        raise UnsupportedError(f"backend {backend!r} cannot run {problem}: {reason}")
     assert backend is not None  # "xla" takes everything.
     chosen = load_backend(backend)
     config = config or chosen.default_config(problem, device)
@@ -81,7 +97,7 @@ def untuned(problem: Problem, device: Device, backend: str | None = None, config
 def _tuned(problem: Problem, device: Device, backend: str | None, rejected: dict[str, str]) -> Choice | None:
     for config in _tuning_cache.fastest_first(problem, device):
         able = able_backends(problem, device)
-        if config.backend not in able or backend not in (None, config.backend):
+        if config.backend not in able or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
             continue
         if fault := load_backend(config.backend).config_fault(problem, config, device):
             _tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")

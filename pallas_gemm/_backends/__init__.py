@@ -28,6 +28,13 @@ class Backend(Protocol):
     def run(self, problem: Problem, arrays: Arrays, config: Any, device: Device) -> jax.Array: ...
 
 
+class BuiltBackend(Protocol):
+    """What a backend adds if it is compiled on first use."""
+
+    def build(self, device: Device) -> str | None:
+        """Makes the backend ready, or says why it cannot be."""
+
+
 class GradientBackend(Protocol):
     """What a backend adds if it also has a kernel for the gradient of the weights. No size is 0."""
 

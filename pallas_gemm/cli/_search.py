@@ -38,7 +38,7 @@ class Search:
 
     @functools.cached_property
     def defaults(self) -> list[Config]:
-        names = _dispatch.able_backends(self.problem, self.device)
+        names = _dispatch.tunable_backends(self.problem, self.device)
         return [_dispatch.load_backend(name).default_config(self.problem, self.device) for name in names]
 
     def _product(self, config: Config | None) -> Callable[[Inputs], jax.Array]:
