@@ -1,0 +1,74 @@
+"""Passes a product to the handler. ffi/call.h is the other side."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_gemm import _groups
+from pallas_gemm._backends.ffi.assembler import assemble
+from pallas_gemm._backends.ffi.library import Library
+from pallas_gemm._formats import Format
+from pallas_gemm._problem import Arrays, Problem
+from pallas_gemm.configs import FfiConfig
+
+FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+_GATINGS = (None, "halves", "interleaved")
+
+Role = enum.IntEnum("Role", "X W SCALES GLOBAL_SCALE BIAS OPERAND FILL SIZES OFFSETS IDS ACTIVE", start=0)
+
+
+def _factor(role: Role, operand: Any, format: Format | None) -> Iterator[tuple[Role, Any]]:
+    if format is None:
+        yield role, operand
+        return
+    yield role, operand.values
+    yield Role.SCALES, operand.scales if format.scale_dtype is None else operand.scales.view(format.scale_dtype)
+    yield Role.GLOBAL_SCALE, operand.global_scale
+
+
+def _readable(array: Any, otherwise: Any) -> Any:
+    return array if array is None or array.dtype in FLOATS else array.astype(otherwise)
+
+
+def _arguments(problem: Problem, arrays: Arrays) -> Iterator[tuple[Role, Any]]:
+    """Each array with its role, and None for one that is absent."""
+    yield from _factor(Role.X, arrays.x, problem.x_format)
+    for w in arrays.w:
+        yield from _factor(Role.W, w, problem.w_format)
+    yield from ((Role.BIAS, _readable(bias, jnp.float32)) for bias in arrays.bias)
+    yield from ((Role.OPERAND, operand) for operand in arrays.operands)
+    yield Role.FILL, _readable(arrays.fill, problem.out_dtype)
+    if (groups := arrays.groups) is not None:
+        yield from ((Role.SIZES, groups.sizes), (Role.OFFSETS, groups.offsets))
+        yield from ((Role.IDS, groups.expert_ids), (Role.ACTIVE, groups.num_active))
+
+
+def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfig) -> jax.Array:
+    roles, arguments = zip(*(pair for pair in _arguments(problem, arrays) if pair[1] is not None), strict=True)
+    formats = filter(None, [problem.x_format, *[problem.w_format] * len(arrays.w)])
+    blocks = [size.bit_length() - 1 for format in formats for size in (format.block_rows, format.block_k)]
+    code = [(library.operations.index(name), *rest) for name, *rest in assemble(problem).instructions]
+    integers = {
+        "roles": roles,
+        "blocks": blocks,
+        "plane_splits": problem.plane_splits,
+        "k": problem.k,
+        "experts": problem.experts,
+        "groups": problem.groups or 0,
+        "size_cap": _groups.size_cap(problem.m),
+        "gating": _GATINGS.index(problem.gating),
+        "tile_m": config.tile_m,
+        "tile_k": config.tile_k,
+        "warps": config.warps,
+    }
+    return jax.ffi.ffi_call(library.target, problem.out)(
+        *arguments,
+        code=np.array(code, np.uint32).reshape(-1),
+        transpose_rhs=problem.transpose_rhs,
+        transpose_out=problem.transpose_out,
+        **{name: np.int32(value) for name, value in integers.items()},
+    )

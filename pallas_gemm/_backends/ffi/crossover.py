@@ -1,0 +1,15 @@
+"""Where CUDA cores beat the tensor cores. Measured on Hopper; see docs/ffi.md."""
+
+from pallas_gemm._backends.ffi.tiling import VECTOR_BYTES, why_no_strips
+from pallas_gemm._device import Device
+from pallas_gemm._problem import Problem
+
+
+def why_slow(problem: Problem, device: Device) -> str | None:
+    if device.platform == "cpu":
+        return "its CPU handler is not written for speed"
+    if reason := why_no_strips(problem):
+        return f"{reason}, so tensor cores are as fast or faster, even with padding"
+    if problem.groups is None and problem.k * problem.x_dtype.itemsize % VECTOR_BYTES == 0:
+        return f"the product is dense, and rows of K are multiples of {VECTOR_BYTES} bytes, which need no padding"
+    return None
