@@ -25,8 +25,16 @@ class Device:
 
     @property
     def shared_bytes(self) -> int:
-        """What one block may have on an NVIDIA GPU from SM90 on."""
-        return (99 if self.capability >= 120 else 227) * 1024
+        """What one block may have, on an AMD GPU or an NVIDIA GPU from SM80 on."""
+        if self.platform == "rocm":
+            return {"gfx950": 160, "gfx1250": 320}.get(self.arch, 64) * 1024
+        if self.capability in (80, 87):
+            return 163 * 1024
+        return (99 if self.capability in (86, 88, 89) or self.capability >= 120 else 227) * 1024
+
+    @property
+    def warp_threads(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
 
 
 SIMULATED_DEVICES = {

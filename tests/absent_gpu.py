@@ -22,7 +22,14 @@ from jax.experimental.layout import Format
 
 CAN_COMPILE = importlib.util.find_spec("jax_cuda13_plugin") is not None
 
-_GPUS = {90: ("NVIDIA H100", 132), 100: ("NVIDIA B200", 148), 103: ("NVIDIA B300", 148)}
+_GPUS = {  # Name, multiprocessors, and a block's KiB of shared memory.
+    80: ("NVIDIA A100", 108, 163),
+    89: ("NVIDIA L40", 142, 99),
+    90: ("NVIDIA H100", 132, 227),
+    100: ("NVIDIA B200", 148, 227),
+    103: ("NVIDIA B300", 148, 227),
+    120: ("NVIDIA RTX PRO 6000", 188, 99),
+}
 _COMMON = {
     "fpus_per_core": 128,
     "clock_rate_ghz": 1.98,
@@ -32,8 +39,6 @@ _COMMON = {
     "registers_per_block_limit": 2**16,
     "registers_per_core_limit": 2**16,
     "shared_memory_per_block": 48 * 1024,
-    "shared_memory_per_block_optin": 227 * 1024,
-    "shared_memory_per_core": 228 * 1024,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
@@ -69,10 +74,11 @@ class Compiled:
         return sum(map(int, counts))
 
 
-def compile_for(capability, function, *args):
-    name, cores = _GPUS[capability]
+def compile_for(capability, function, *args, compiler_options=None):
+    name, cores, kibibytes = _GPUS[capability]
     version = f"{{ major: {capability // 10} minor: {capability % 10} }}"
     fields = {"name": f'"{name}"', "cuda_compute_capability": version, "core_count": cores, **_COMMON}
+    fields |= {"shared_memory_per_block_optin": kibibytes * 1024, "shared_memory_per_core": (kibibytes + 1) * 1024}
     info = " ".join(f"{field}: {value}" for field, value in fields.items())
     versions = "runtime_version { major: 13 } dnn_version_info { major: 9 minor: 19 }"
     target = f'platform_name: "CUDA" device_description_str: "{name}" {versions} gpu_device_info {{ {info} }}'
@@ -89,7 +95,7 @@ def compile_for(capability, function, *args):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         jax.default_device(device),
     ):
-        compiled = jax.jit(function).lower(*args).compile()
+        compiled = jax.jit(function, compiler_options=compiler_options).lower(*args).compile()
 
         def dumped(pattern):
             return "\n".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))

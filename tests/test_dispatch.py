@@ -15,7 +15,7 @@ FP8 = jnp.float8_e4m3fn
 
 
 class DispatchTest(parameterized.TestCase):
-    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", "xla"), ("gfx942", "xla"))
+    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", "xla"), ("gfx942", "triton"))
     def test_one_jitted_function_is_chosen_for_anew_on_each_device(self, arch, backend):
         product, operand = jax.jit(pg.matmul), shaped(256, 256)
         with jax.default_device("cpu"):
@@ -51,7 +51,7 @@ class DispatchTest(parameterized.TestCase):
         operands = shaped(128, 64, dtype=x_dtype), shaped(64, 64, dtype=w_dtype)
         with pg.testing.simulate("sm_90"):
             [entry] = pg.explain(lambda x, w: pg.matmul(x, w, **options), *operands)
-            self.assertEqual(entry.backend, "xla")
+            self.assertEqual(entry.backend, "triton" if w_dtype == FP8 else "xla")
             self.assertIn(reason, entry.rejected["hopper"])
             for request in ({"backend": "hopper"}, {"config": HopperConfig()}):
                 with self.assertRaisesRegex(pg.UnsupportedError, reason):

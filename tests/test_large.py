@@ -26,7 +26,7 @@ def _zeros_around(part, shape, start):
 @on_every_backend
 @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 class Large(ProductTest):
-    backends = ("xla", "hopper")
+    backends = ("xla", "hopper", "triton")
 
     @parameterized.parameters(False, True)
     @ONE_AT_A_TIME

@@ -6,4 +6,24 @@ from pallas_gemm.configs._base import Config
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TritonConfig(Config):
+    """The shape of the Triton kernel. Tile sizes are powers of two, from 16 to 256.
+
+    Attributes:
+      tile_m: Rows of `x` in a tile.
+      tile_n: Columns of `w` in a tile, gate and up together.
+      tile_k: Terms in one step of the mainloop; at most 128 if FP8 meets FP8.
+      warps: Warps in a block: 1, 2, 4, 8 or 16. AMD's CDNA has 64 threads in each.
+      stages: The depth of the mainloop's pipeline of loads.
+      panel_m: Tiles are visited in panels this many tiles tall, so that operands stay in the L2 cache.
+      swap_operands: Puts the weights on the left of the matrix instruction, where Hopper takes them from registers.
+    """
+
     backend: ClassVar[str] = "triton"
+
+    tile_m: int = 128
+    tile_n: int = 128
+    tile_k: int = 32
+    warps: int = 4
+    stages: int = 2
+    panel_m: int = 8
+    swap_operands: bool = False

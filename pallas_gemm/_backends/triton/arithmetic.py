@@ -1,0 +1,32 @@
+"""Operations on tiles that Pallas's Triton lowering lacks, each beside its twin for the interpreter."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm import _jax_private_triton
+from pallas_gemm._backends.triton.launch import audit
+
+_LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "round": lax.round,
+    "rint": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+}
+
+
+def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
+    if audit() is None:
+        return _jax_private_triton.dot(left, right, total, tf32=tf32)
+    return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
+
+
+def library_function(name: str, values: jax.Array) -> jax.Array:
+    return _jax_private_triton.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
+
+
+def running_max(values: jax.Array) -> jax.Array:
+    return _jax_private_triton.running_max(values) if audit() is None else lax.cummax(values)

@@ -1,0 +1,101 @@
+"""Loads and stores of masked tiles, at any offset in arrays of any size."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm import _jax_private_triton
+from pallas_gemm._backends.triton.launch import audit
+from pallas_gemm._schedule import quotient
+
+
+class Run(NamedTuple):
+    """`size` positions along an axis from `start`. Only those from `first` to `end` are touched; None is no limit."""
+
+    start: Any
+    size: int
+    end: Any = None
+    first: Any = None
+    sharing: int = 1  # This many neighbouring positions share one element of the array.
+
+    def shifted(self, distance: Any) -> "Run":
+        start, end, first = (None if each is None else each + distance for each in (self.start, self.end, self.first))
+        return self._replace(start=start, end=end, first=first)
+
+
+class _Window(NamedTuple):
+    corner: list[Any]
+    offsets: list[Any]
+    mask: Any
+    shape: tuple[int, ...]
+
+
+def _window(index: tuple[Any, ...]) -> _Window:
+    shape = tuple(item.size for item in index if isinstance(item, Run))
+    corner, offsets, masks = [], [], []
+    axes = iter(range(len(shape)))
+    for item in index:
+        start, offset = item, None
+        if isinstance(item, Run):
+            axis = next(axes)
+            start = item.start
+            offset = lax.broadcasted_iota(jnp.int32, [item.size if i == axis else 1 for i in range(len(shape))], axis)
+            if item.end is not None:
+                masks.append(offset < item.end - start)
+            if item.first is not None:
+                masks.append(offset >= item.first - start)
+            if item.sharing > 1:
+                start, offset = (
+                    quotient(start, item.sharing),
+                    quotient(lax.rem(start, item.sharing) + offset, item.sharing),
+                )
+        corner.append(jnp.int32(start))
+        offsets.append(offset)
+    mask = jnp.broadcast_to(functools.reduce(operator.and_, masks), shape) if masks else None
+    return _Window(corner, offsets, mask, shape)
+
+
+def _audited_positions(ref: Any, window: _Window, strays: Any) -> jax.Array:
+    """Positions in the flattened array, past its end where nothing is touched."""
+    flat, inside = jnp.zeros(window.shape, jnp.int32), jnp.ones(window.shape, bool)
+    for start, offset, size in zip(window.corner, window.offsets, ref.shape, strict=True):
+        position = start if offset is None else start + offset
+        flat, inside = flat * size + position, inside & (position >= 0) & (position < size)
+    touched = True if window.mask is None else window.mask
+    strays[...] |= jnp.any(touched & ~inside)
+    return jnp.where(touched & inside, flat, ref.size)
+
+
+def load(ref: Any, *index: Any, as_bytes: bool = False) -> jax.Array:
+    """The result has an axis for each `Run`, and zeros where that touches nothing. `as_bytes` is for float8."""
+    window = _window(index)
+    dtype = jnp.uint8 if as_bytes and ref.dtype.itemsize == 1 else ref.dtype
+    if (records := audit()) is None:
+        result = jax.ShapeDtypeStruct(window.shape, dtype)
+        return _jax_private_triton.load(ref, window.corner, window.offsets, window.mask, result)
+    positions = _audited_positions(ref, window, records.strays)
+    return ref[...].view(dtype).ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def store(ref: Any, values: jax.Array, *index: Any) -> None:
+    window = _window(index)
+    values = jnp.broadcast_to(values, window.shape).astype(ref.dtype)
+    if (records := audit()) is None:
+        _jax_private_triton.store(ref, window.corner, window.offsets, window.mask, values)
+        return
+    positions = _audited_positions(ref, window, records.strays)
+    ref[...] = ref[...].ravel().at[positions].set(values, mode="drop").reshape(ref.shape)
+    records.stores[...] = records.stores[...].ravel().at[positions].add(1, mode="drop").reshape(ref.shape)
+
+
+def load_side(ref: Any, lead: Any, rows: Run, columns: Run) -> jax.Array:
+    """From a side array, whose axes of size 1 broadcast. The result broadcasts to the tile."""
+    index = [0 if size == 1 else item for size, item in zip(ref.shape, (lead, rows, columns), strict=True)]
+    values = load(ref, *index)
+    if values.ndim == 1:
+        return values[:, None] if ref.shape[2] == 1 else values[None, :]
+    return values

@@ -1,0 +1,160 @@
+"""What follows from a problem, a config and a device: types, sizes and limits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_gemm._arguments import common_dtype
+from pallas_gemm._backends import refusal
+from pallas_gemm._device import Device
+from pallas_gemm._formats import E4M3, Format
+from pallas_gemm._problem import Problem
+from pallas_gemm._schedule import Schedule
+from pallas_gemm.configs import TritonConfig
+
+FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
+FNUZ = np.dtype(jnp.float8_e4m3fnuz)
+_SIZES = (16, 32, 64, 128, 256)
+_PRESETS = {lax.DotAlgorithmPreset.TF32_TF32_F32: True, lax.DotAlgorithmPreset.F32_F32_F32: False}
+
+
+def allows_tf32(precision: Any) -> bool | None:
+    """None for an algorithm that the kernel does not have."""
+    if isinstance(precision, tuple):
+        return lax.Precision.HIGHEST not in precision
+    return True if precision is None else _PRESETS.get(precision)
+
+
+def multiplies_on_cuda_cores(precision: Any, dtype: np.dtype, device: Device) -> bool:
+    """NVIDIA has no matrix instruction for exact float32."""
+    return device.platform == "cuda" and dtype.itemsize == 4 and not allows_tf32(precision)
+
+
+def rows_per_expert(problem: Problem) -> float:
+    return problem.m / (problem.groups or 1)
+
+
+def has_standard_fp8(device: Device) -> bool:
+    return device.capability >= 89 or device.arch in ("gfx950", "gfx1250")
+
+
+def chiplets(device: Device) -> int:
+    return 8 if device.arch in ("gfx942", "gfx950") else 1
+
+
+def fp8_meets_fp8(problem: Problem) -> bool:
+    """Then values are multiplied as stored, and scales apply to each block's sums."""
+
+    def is_fp8(dtype: np.dtype, format: Format | None) -> bool:
+        return dtype.itemsize == 1 and (format is None or format.block_k == FP8_TERMS)
+
+    return is_fp8(problem.x_dtype, problem.x_format) and is_fp8(problem.w_dtype, problem.w_format)
+
+
+def instruction_dtype(problem: Problem, device: Device) -> np.dtype:
+    """The type in which both operands enter the matrix instruction."""
+    if not fp8_meets_fp8(problem):
+        return common_dtype(problem.x_dtype, problem.w_dtype)
+    if problem.x_dtype == problem.w_dtype and has_standard_fp8(device):
+        return problem.x_dtype
+    return FNUZ if problem.x_dtype == problem.w_dtype == E4M3 and device.arch == "gfx942" else np.dtype(jnp.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    config: TritonConfig
+    device: Device
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return instruction_dtype(self.problem, self.device)
+
+    @property
+    def out_columns(self) -> int:
+        """Of the result in a tile."""
+        return self.config.tile_n // (2 if self.problem.gating else 1)
+
+    def schedule(self, fills: bool) -> Schedule:
+        return Schedule(
+            problem=self.problem,
+            tile_m=self.config.tile_m,
+            tile_n=self.out_columns,
+            row_step=self.config.tile_m,
+            column_alignment=16,
+            cluster_m=1,
+            cluster_n=1,
+            panel_m=min(self.config.panel_m, -(-self.problem.m // self.config.tile_m)),
+            sort_groups=False,
+            fills=fills,
+        )
+
+    @property
+    def epilogue_bytes(self) -> int:
+        """The shared memory through which a tile changes its layout. NVIDIA's passes in at least two parts."""
+        problem = self.problem
+        if problem.gating == "interleaved" or "array" in problem.operand_kinds:
+            itemsize = 4
+        elif problem.transpose_out or self.config.swap_operands:
+            itemsize = 2 if problem.out_dtype.itemsize == 2 else 4
+        else:
+            return 0
+        return self.config.tile_m * self.out_columns * itemsize // (2 if self.device.platform == "cuda" else 1)
+
+    @property
+    def pipeline_bytes(self) -> int:
+        """A bound on the mainloop's shared memory: its buffers, and one more for each operand that is converted."""
+        problem, config = self.problem, self.config
+        # Where loads are waited for before the products start, one stage is in registers.
+        in_registers = self.device.arch in ("gfx90a", "gfx942") or 0 < self.device.capability < 90
+        buffers, total = max(config.stages - in_registers, 1), 0
+        for rows, dtype, format, is_k_major in (
+            (config.tile_m, problem.x_dtype, problem.x_format, True),
+            (config.tile_n, problem.w_dtype, problem.w_format, problem.transpose_rhs),
+        ):
+            row_bytes = config.tile_k * dtype.itemsize
+            if format is not None:
+                row_bytes = row_bytes // format.values_per_byte + max(config.tile_k // format.block_k, 4)
+            total += buffers * rows * row_bytes
+            is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
+            if dtype != self.dtype or is_transposed or (format and not fp8_meets_fp8(problem)):
+                total += rows * config.tile_k * self.dtype.itemsize
+        return total + total // 16 if self.device.arch in ("gfx950", "gfx1250") else total  # They pad their rows.
+
+    def fault(self) -> str | None:
+        problem, config, device = self.problem, self.config, self.device
+        formats = [format for format in (problem.x_format, problem.w_format) if format is not None]
+        narrowest_k = 32 if formats or 1 in (problem.x_dtype.itemsize, problem.w_dtype.itemsize) else 16
+        allowed = {
+            "tile_m": _SIZES,
+            "tile_n": _SIZES[1:] if problem.gating else _SIZES,
+            "tile_k": [k for k in _SIZES if k >= narrowest_k and (k <= FP8_TERMS or not fp8_meets_fp8(problem))],
+            "warps": (1, 2, 4, 8, 16),
+        }
+        for field, values in allowed.items():
+            if type(getattr(config, field)) is not int or getattr(config, field) not in values:
+                return refusal(config, field, f"one of {', '.join(map(str, values))}")
+        for field in ("stages", "panel_m"):
+            if type(getattr(config, field)) is not int or getattr(config, field) < 1:
+                return refusal(config, field, "a positive integer")
+        if type(config.swap_operands) is not bool:
+            return refusal(config, "swap_operands", "True or False")
+        if config.tile_m * config.tile_n > 256 * config.warps * device.warp_threads:
+            return refusal(config, "warps", "enough that a thread has at most 256 of a tile's sums")
+        depth = "stages" if config.stages > 2 else "tile_k"
+        for field, need in ((depth, self.pipeline_bytes), ("tile_n", self.epilogue_bytes)):
+            if need > device.shared_bytes:
+                limit = f"{need} bytes of shared memory, and {device.arch} has {device.shared_bytes}"
+                return refusal(config, field, f"less: the tiles need {limit}")
+        if self.schedule(fills=True).most_tiles > most_blocks(config.warps, device):
+            return refusal(config, "tile_m", "larger tiles, because there are more than one launch can hold")
+        return None
+
+
+def most_blocks(warps: int, device: Device) -> int:
+    """AMD counts a launch's threads in 32 bits."""
+    return (2**32 - 1) // (warps * device.warp_threads) if device.platform == "rocm" else 2**31 - 2

@@ -1,0 +1,113 @@
+"""The operations of Triton that Pallas's lowering does not offer. They need JAX's private modules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src import state
+from jax._src.lib.triton import dialect as tt
+from jax._src.pallas.triton import lowering
+from jax.extend import core
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+_native_p = core.Primitive("pallas_gemm_triton")
+_native_p.multiple_results = True
+
+
+def _native(emit: Callable[..., Any], *args: Any, result: jax.ShapeDtypeStruct | None) -> Any:
+    """Calls `emit(context, *args)` when the kernel is lowered. Without a result, it writes to its ref."""
+    leaves, tree = jax.tree.flatten(args)
+    outputs = _native_p.bind(*leaves, emit=emit, tree=tree, result=result)
+    return outputs[0] if outputs else None
+
+
+@_native_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, emit: Any, tree: Any, result: Any) -> Any:
+    if result is None:
+        return [], {state.WriteEffect(0)}
+    reads = {state.ReadEffect(0)} if isinstance(avals[0], state.AbstractRef) else set()
+    return [jax.core.ShapedArray(result.shape, result.dtype)], reads
+
+
+@lowering.register_lowering(_native_p)
+def _lower(context: Any, *values: Any, emit: Any, tree: Any, result: Any) -> Any:
+    leaves = map(lowering._ensure_ir_value, values, context.avals_in)
+    output = emit(context, *jax.tree.unflatten(tree, leaves))
+    return [] if result is None else [output]
+
+
+def _pointers(context: Any, root: ir.Value, corner: Any, offsets: Any, shape: tuple[int, ...]) -> ir.Value:
+    """The corner's address has 64 bits, and offsets from it have 32 where those suffice.
+
+    Pallas's own offsets have one width for both, and wrap in arrays of bytes between 2 and 4 GiB.
+    """
+    ref = context.avals_in[0]
+    strides = lowering.pallas_utils.strides_from_shape(ref.shape)
+
+    def scaled(index: ir.Value, stride: int, bits: int) -> ir.Value:
+        # A masked tile may start before its array.
+        index = lowering._ir_cast(index, ir.IntegerType.get_signless(bits), signed=True)
+        return arith.muli(index, lowering._full(index.type, stride))
+
+    for index, stride in zip(corner, strides, strict=True):
+        root = lowering._add(root, scaled(index, stride, 64))
+    moving = [(offset, stride) for offset, stride in zip(offsets, strides, strict=True) if offset is not None]
+    reach = sum(size * stride for size, (_, stride) in zip(shape, moving, strict=True)) * ref.dtype.itemsize
+    pointers = lowering._bcast_to(root, shape)
+    for offset, stride in moving:
+        pointers = lowering._add(pointers, lowering._bcast_to(scaled(offset, stride, 32 << (reach >= 2**31)), shape))
+    return pointers
+
+
+def load(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, result: jax.ShapeDtypeStruct) -> jax.Array:
+    """`ref[corner + offsets]`, and zero where the mask is false. An offset is None or broadcasts to the result."""
+
+    def emit(context: Any, root: ir.Value, corner: Any, offsets: Any, mask: Any) -> ir.Value:
+        element = lowering._dtype_to_ir_type(result.dtype)
+        if result.dtype != context.avals_in[0].dtype:
+            root = tt.bitcast(tt.PointerType.get(element, 1), root)
+        pointers = _pointers(context, root, corner, offsets, result.shape)
+        if mask is None:
+            return lowering._load(pointers)
+        return lowering._load(pointers, mask, lowering._bcast_to(lowering._zeros(element), result.shape))
+
+    return _native(emit, ref, corner, offsets, mask, result=result)
+
+
+def store(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, values: jax.Array) -> None:
+    shape = values.shape
+
+    def emit(context: Any, root: ir.Value, corner: Any, offsets: Any, mask: Any, values: ir.Value) -> None:
+        lowering._store(_pointers(context, root, corner, offsets, shape), values, mask)
+
+    _native(emit, ref, corner, offsets, mask, values, result=None)
+
+
+def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
+    """`total + left @ right`. One call's FP8 terms may be summed with the tensor core's short accumulator."""
+    precision = tt.InputPrecision.TF32 if tf32 else tt.InputPrecision.IEEE
+    short_terms = left.shape[1] if left.dtype.itemsize == 1 else 0
+
+    def emit(_: Any, *values: ir.Value) -> ir.Value:
+        return tt.dot(*values, input_precision=precision, max_num_imprecise_acc=short_terms)
+
+    return _native(emit, left, right, total, result=jax.ShapeDtypeStruct(total.shape, total.dtype))
+
+
+def library_function(name: str, values: jax.Array) -> jax.Array:
+    """A float32 function from the vendor's device library, by its name in C."""
+
+    def emit(context: Any, values: ir.Value) -> ir.Value:
+        symbol = f"__nv_{name}f" if context.context.platform == "cuda" else f"__ocml_{name}_f32"
+        return tt.extern_elementwise(values.type, [values], libname="", libpath="", symbol=symbol, pure=True)
+
+    return _native(emit, values, result=jax.ShapeDtypeStruct(values.shape, values.dtype))
+
+
+def running_max(values: jax.Array) -> jax.Array:
+    def emit(context: Any, values: ir.Value) -> ir.Value:
+        return lowering._associative_scan_lowering(jnp.maximum, context, values, (0,))[0]
+
+    return _native(emit, values, result=jax.ShapeDtypeStruct(values.shape, values.dtype))
