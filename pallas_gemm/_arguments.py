@@ -31,10 +31,10 @@ def array(name: str, value: Any) -> Any:
 def matrix_operand(name: str, value: Any) -> Any:
     if isinstance(value, _qarray.QArray):
         _qarray.check(name, value)
-        return value
-    value = array(name, value)
-    if value.dtype not in _FLOATS:
+    elif (value := array(name, value)).dtype not in _FLOATS:
         raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or a QArray")
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise TypeError(f"{name}: got the symbolic shape {value.shape}, expected static sizes, which tiles follow")
     return value
 
 

@@ -127,5 +127,7 @@ def choose_for_weight_gradient(
         if is_dense and problem.out.size < device.cores * _GRADIENT_TILE:
             few_tiles = "the gradient has too few tiles for the GPU, and only XLA splits the rows"
             reasons.update({name: reason or few_tiles for name, reason in reasons.items() if name != "xla"})
+        if is_dense and device.platform == "cuda":
+            reasons["triton"] = reasons["triton"] or "cuBLAS is faster at dense products"
         backend = next(name for name in _MODULES if reasons[name] is None)
     return Choice(backend, None, {name: reason for name, reason in reasons.items() if reason is not None})

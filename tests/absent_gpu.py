@@ -74,7 +74,7 @@ class Compiled:
         return sum(map(int, counts))
 
 
-def compile_for(capability, function, *args, compiler_options=None):
+def devices(capability, count):
     name, cores, kibibytes = _GPUS[capability]
     version = f"{{ major: {capability // 10} minor: {capability % 10} }}"
     fields = {"name": f'"{name}"', "cuda_compute_capability": version, "core_count": cores, **_COMMON}
@@ -82,7 +82,11 @@ def compile_for(capability, function, *args, compiler_options=None):
     info = " ".join(f"{field}: {value}" for field, value in fields.items())
     versions = "runtime_version { major: 13 } dnn_version_info { major: 9 minor: 19 }"
     target = f'platform_name: "CUDA" device_description_str: "{name}" {versions} gpu_device_info {{ {info} }}'
-    [device] = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target).devices
+    return topologies.get_topology_desc(platform="cuda", topology=f"1x1x{count}", target_config=target).devices
+
+
+def compile_for(capability, function, *args, compiler_options=None):
+    [device] = devices(capability, 1)
     placed = jax.sharding.SingleDeviceSharding(device)
 
     def on_device(array):

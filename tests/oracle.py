@@ -41,6 +41,11 @@ def grouped(x, w, owner, splits=()):
     return out
 
 
+def outer_sums(left, right, owner, experts):
+    """The gradient of `grouped` by `w`, if `left` is `x` and `right` is the cotangent."""
+    return np.stack([dense(left[owner == expert].T, right[owner == expert]) for expert in range(experts)])
+
+
 def filled(result, owner, fill):
     return np.where(owner[:, None] >= 0, result, wide(fill))
 

@@ -183,6 +183,7 @@ class DerivativesTest(parameterized.TestCase):
         operands = shaped(512, 256), shaped(E, 256, 256)
         self.assertEqual(backends(0), [("hopper", False)] * 2)
         self.assertEqual(backends(0, epilogue=pg.swiglu()), [("hopper", False)] * 2)
+        self.assertEqual(backends(1), [("hopper", False), ("hopper", True)])
         self.assertEqual(backends(1, backend="xla"), [("xla", False), ("xla", True)])
 
     def test_backend_without_a_backward_kernel_hands_it_on(self):
@@ -191,6 +192,21 @@ class DerivativesTest(parameterized.TestCase):
             forward, backward = pg.explain(gradient, shaped(8, 256), shaped(256, 256))
         self.assertEqual((forward.backend, backward.backend), ("skinny", "xla"))
         self.assertIn("no kernel for the gradient", backward.rejected["skinny"])
+
+    @parameterized.parameters(
+        ("sm_90", BF16, ("hopper", "hopper")),
+        ("sm_90", F32, ("xla", "triton")),
+        ("sm_100", F16, ("blackwell", "blackwell")),
+        ("gfx942", BF16, ("triton", "triton")),
+    )
+    def test_default_backend_of_a_dense_and_a_grouped_weight_gradient(self, arch, dtype, backends):
+        def total(w, x):
+            return pg.matmul(x, w[0]).sum() + pg.grouped_matmul(x, w, np.int32([500, 12])).sum()
+
+        with pg.testing.simulate(arch), jax.default_matmul_precision("default"):
+            entries = pg.explain(jax.grad(total), shaped(2, 4096, 4096, dtype=dtype), shaped(512, 4096, dtype=dtype))
+        gradients = sorted((entry.product, entry.backend) for entry in entries if entry.config is None)
+        self.assertEqual(tuple(backend for _, backend in gradients), backends)
 
     def test_only_the_sums_are_kept_for_the_epilogue(self):
         def pull_back(x, w):
@@ -207,3 +223,7 @@ class DerivativesTest(parameterized.TestCase):
         arrays = case.arrays()
         exported = jax.export.export(jax.jit(case.ours), platforms=platforms)(arrays)
         self.assert_same_gradient(exported.call, case.plain, arrays)
+
+    def test_export_refuses_symbolic_shapes(self):
+        with self.assertRaisesRegex(TypeError, r"x: got the symbolic shape \(m, 8\)"):
+            jax.export.export(jax.jit(pg.matmul))(shaped(*jax.export.symbolic_shape("m, 8")), shaped(8, 8))

@@ -115,6 +115,7 @@ class TensorMap:
         return buffer, in_global, swizzled(address % 2**RANK_SHIFT + np.arange(len(inside)), self.swizzle), inside
 
     def load(self, memory, start, block, address, barrier):
+        require(self.offset >= 0, "a load's tensor starts before its argument, which can fault on an H200")
         buffer, in_global, in_shared, inside = self.places(memory, start, address)
         block.shared[in_shared] = 0
         block.shared[in_shared[inside]] = buffer[in_global]

@@ -3,18 +3,33 @@
 import jax
 
 from pallas_gemm._backends.mosaic import crossover, mirror, operands
+from pallas_gemm._backends.mosaic.gradient import plans
 from pallas_gemm._backends.mosaic.hopper_defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
 from pallas_gemm._device import Device
-from pallas_gemm._problem import Arrays, Problem
+from pallas_gemm._groups import Groups
+from pallas_gemm._problem import Arrays, Problem, WeightGradient
 from pallas_gemm.configs import HopperConfig
 
-__all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
+__all__ = [
+    "candidate_configs",
+    "config_fault",
+    "default_config",
+    "run",
+    "weight_gradient",
+    "why_no_weight_gradient",
+    "why_not",
+    "why_slow",
+]
+
+
+def _why_not_here(device: Device) -> str | None:
+    return None if device.arch == "sm_90" else f"it needs an SM90 GPU, and the device is {device.arch}"
 
 
 def why_not(problem: Problem, device: Device) -> str | None:
-    if device.arch != "sm_90":
-        return f"it needs an SM90 GPU, and the device is {device.arch}"
+    if reason := _why_not_here(device):
+        return reason
     return operands.why_not_on_tensor_cores(problem)
 
 
@@ -34,3 +49,16 @@ def run(problem: Problem, arrays: Arrays, config: HopperConfig, device: Device) 
     if config.swap:
         return hopper_kernel.run(Plan(problem, config), arrays, device)
     return hopper_kernel.run(mirror.plan(problem, config), mirror.arrays(problem, arrays), device)
+
+
+def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
+    return _why_not_here(device) or plans.why_not(problem)
+
+
+def weight_gradient(
+    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+) -> jax.Array:
+    from pallas_gemm._backends.mosaic.gradient import factors, hopper_kernel
+
+    inputs = factors.Factors.of(left, right, groups, problem.experts, device)
+    return hopper_kernel.run(plans.for_hopper(problem, device), inputs, device)

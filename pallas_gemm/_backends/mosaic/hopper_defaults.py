@@ -88,12 +88,12 @@ def _for_decoding(config: HopperConfig) -> HopperConfig:
 
 def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
     """The likeliest first."""
-    costs = {config: _nanoseconds(problem, config, device) for config in _valid_configs(problem)}
+    costs = {config: nanoseconds(problem, config, device) for config in _valid_configs(problem)}
     if mirror.why_not(problem) is None:  # Its tiles may fill the last wave better.
         mirrored = mirror.problem(problem)
         for config in (each for each in _valid_configs(mirrored) if _holds_rows_well(each.tile_n, problem.m)):
             stepped = dataclasses.replace(config, row_step=math.gcd(config.tile_m, 32))
-            costs[mirror.config(stepped)] = _MIRRORING * _nanoseconds(mirrored, config, device)
+            costs[mirror.config(stepped)] = _MIRRORING * nanoseconds(mirrored, config, device)
     return sorted(costs, key=costs.__getitem__)
 
 
@@ -165,7 +165,7 @@ def _multiplying(plan: Plan, height: int) -> float:
     return (instructions * cycles + _DECODING_START) * _CYCLE * (_LONE_CONSUMER if config.pingpong else 1)
 
 
-def _nanoseconds(problem: Problem, config: HopperConfig, device: Device) -> float:
+def nanoseconds(problem: Problem, config: HopperConfig, device: Device) -> float:
     plan, height = Plan(problem, config), _height(problem, config)
     x_rows, w_rows = height * plan.x_boxes, config.tile_n * plan.w_row_bytes / 128
     from_l2 = (x_rows / config.cluster_n + w_rows / config.cluster_m) * _ROW_OUT_OF_L2

@@ -423,7 +423,7 @@ def wgmma_group(
 
     `left` is the address of consecutive blocks of 64 rows by four slices, or registers by accumulator and
     slice. Both operands have the 128-byte swizzle. If `accumulate` is 0, the accumulators are overwritten.
-    An operand that is not K-major lies in boxes of 64 by 64. From addresses, only the first `slices` count.
+    An operand that is not K-major lies in boxes of 64 by 64. From addresses, only the last `slices` count.
     """
     inputs: list[Any] = [accumulate, right]
     lines = ["{ .reg .b32 low, a0, b0; .reg .b64 a, b; .reg .pred add;", "setp.ne.u32 add, $0, 0;"]
@@ -439,7 +439,8 @@ def wgmma_group(
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators[0])}k{slice_k}.f32.{'.'.join(kinds)}"
     majors = [left_is_k_major] * isinstance(left, Int) + [right_is_k_major]
     transposes = "".join(f", {int(not is_k_major)}" for is_k_major in majors) if slice_k == 16 else ""
-    for depth in range(slices if isinstance(left, Int) else len(left[0])):
+    depths = range(4 - slices, 4) if isinstance(left, Int) else range(len(left[0]))
+    for depth in depths:
         lines.append(f"add.u32 low, b0, {right_strides + right_step * depth}; mov.b64 b, {{low, {high}}};")
         for block, numbers in enumerate(accumulators):
             if isinstance(left, Int):
@@ -449,7 +450,8 @@ def wgmma_group(
             else:
                 source = vector(len(inputs), 4)
                 inputs += left[block][depth]
-            lines.append(f"{name} {_accumulators(numbers)}, {source}, b, {1 if depth else 'add'}, 1, 1{transposes};")
+            adds = "add" if depth == depths[0] else 1
+            lines.append(f"{name} {_accumulators(numbers)}, {source}, b, {adds}, 1, 1{transposes};")
     asm("\n".join([*lines, "wgmma.commit_group.sync.aligned; }"]), *inputs)
 
 

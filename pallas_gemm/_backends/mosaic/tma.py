@@ -125,16 +125,20 @@ class SlidingRows(mgpu.MemRefTransform):
     """Views `[rows, columns]` so that `view[end]` is the `height` rows before row `end`.
 
     A box has a fixed height, but TMA drops what passes an axis's end. So a box that starts `count` rows from
-    the end of `view[end]` stores exactly `count` rows, or loads them with zeros after them.
+    the end of `view[end]` stores exactly `count` rows.
+
+    Loads need the view `onward`, where `view[start]` is the rows from `start` on: a load that passes an edge
+    faults if the view's origin is not mapped. A box that starts above `view[start]` has zeros before its rows.
     """
 
     rows: int
     height: int
     columns: int
+    onward: bool = False
 
     @property
     def offset(self) -> int:
-        return -self.height * self.columns
+        return 0 if self.onward else -self.height * self.columns
 
     def apply(self, ref: ir.Value) -> ir.Value:
         shape, strides = (self.rows + 1, self.height, self.columns), (self.columns, self.columns, 1)

@@ -6,11 +6,22 @@ from pallas_gemm._backends.mosaic import crossover, operands
 from pallas_gemm._backends.mosaic.blackwell import limits
 from pallas_gemm._backends.mosaic.blackwell.defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.blackwell.plan import Plan
+from pallas_gemm._backends.mosaic.gradient import plans
 from pallas_gemm._device import Device
-from pallas_gemm._problem import Arrays, Problem
+from pallas_gemm._groups import Groups
+from pallas_gemm._problem import Arrays, Problem, WeightGradient
 from pallas_gemm.configs import BlackwellConfig
 
-__all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
+__all__ = [
+    "candidate_configs",
+    "config_fault",
+    "default_config",
+    "run",
+    "weight_gradient",
+    "why_no_weight_gradient",
+    "why_not",
+    "why_slow",
+]
 
 
 def _why_not_here(device: Device) -> str | None:
@@ -37,3 +48,16 @@ def run(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Devic
 
     plan = Plan(problem, config)
     return kernel.run(plan, scale_layout.prepared(plan, arrays), device)
+
+
+def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
+    return _why_not_here(device) or plans.why_not(problem)
+
+
+def weight_gradient(
+    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+) -> jax.Array:
+    from pallas_gemm._backends.mosaic.gradient import blackwell_kernel, factors
+
+    inputs = factors.Factors.of(left, right, groups, problem.experts, device)
+    return blackwell_kernel.run(plans.for_blackwell(problem, device), inputs, device)
