@@ -130,7 +130,7 @@ struct Instruction {
   uint32_t argument;  // A constant's bits, or the number of a slot or an operand.
 };
 
-constexpr int kMaxInstructions = 256, kMaxOperands = 16, kMaxSlots = 7;
+constexpr int kMaxInstructions = 256, kMaxOperands = 16, kMaxSlots = 11;
 
 // It starts with the accumulator in `a`. If there are two, up is in `a` and gate in slot 0.
 struct Epilogue {

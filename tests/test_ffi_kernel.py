@@ -179,6 +179,17 @@ class RandomTest(OnKernel, ProductTest):
             result = product(x, w, bias, base, np.int32(given[form]), np.int32(ids), np.int32(active))
             self.assert_close(result, oracle.filled(expected, owner, base))
 
+    @parameterized.parameters(7, 50)
+    def test_epilogue_that_fills_shared_memory(self, k):
+        def crowded(xp, gate, up):
+            terms = [xp.abs(gate - index) + up for index in range(9)]
+            total = sum(terms)
+            return sum(xp.maximum(term, total / 8) for term in terms) + gate
+
+        x, w = self.random(20, k), self.random(k, 48)
+        result = self.matmul(x, w, epilogue=pg.Epilogue(functools.partial(crowded, jnp), gated="halves"))
+        self.assert_close(result, crowded(np, *np.hsplit(oracle.dense(x, w), 2)))
+
     @parameterized.product(k=[7, 50], layout=["halves", "interleaved"])
     def test_gated_batch(self, k, layout):
         x, w, bias = self.random(2, 45, k), self.random(2, k, 272), self.random(272)

@@ -24,7 +24,7 @@ PATTERNS = int(os.environ.get("PALLAS_GEMM_TEST_PATTERNS", 1000))
 @pytest.mark.sampled(one_in=8)
 @on_every_backend
 class RandomProducts(test_contract_quantized.QuantizedTest):
-    backends = ("xla", "hopper", "skinny", "blackwell")
+    backends = ("xla", "hopper", "skinny", "blackwell", "ffi")
 
     @parameterized.parameters(range(16))
     def test_seed(self, seed):

@@ -17,7 +17,7 @@ __all__ = ["build", "candidate_configs", "config_fault", "default_config", "run"
 
 # The limits of ffi/product.h and ffi/epilogue.h.
 _LARGEST_AXIS = 2**30
-_MOST = {"planes": 64, "epilogue operands": 16, "epilogue instructions": 256, "epilogue values alive at once": 7}
+_MOST = {"planes": 64, "epilogue operands": 16, "epilogue instructions": 256, "epilogue values alive at once": 11}
 
 
 def _real(device: Device) -> Device:

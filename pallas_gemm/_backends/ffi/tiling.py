@@ -95,7 +95,7 @@ def _for_tiles(problem: Problem, device: Device) -> FfiConfig:
         elif config.warps > 1:
             config = dataclasses.replace(config, warps=config.warps // 2)
         else:
-            config = dataclasses.replace(config, tile_m=ceil_div(config.tile_m, 2))
+            config = dataclasses.replace(config, tile_k=config.tile_k // 2)
     return config
 
 
