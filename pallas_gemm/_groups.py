@@ -43,14 +43,19 @@ class Groups:
         return groups
 
 
-def _integers(name: str, value: Any, ndim: int) -> Any:
+def ids_as_int32(name: str, value: Any) -> Any:
+    """Expert ids of any shape. One that int32 cannot hold stays out of range."""
+    return _saturate(_integers(name, value, ndim=None))
+
+
+def _integers(name: str, value: Any, ndim: int | None) -> Any:
     if not isinstance(value, jax.Array):
         value = jnp.asarray(value) if _is_traced(value) else np.asarray(value)
         if value.size == 0:
             value = value.astype(np.int32)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name}: got dtype {value.dtype}, expected integers")
-    if value.ndim != ndim:
+    if ndim not in (None, value.ndim):
         raise ValueError(f"{name}: got shape {value.shape}, expected {'a vector' if ndim else 'a scalar'}")
     # JAX would wrap NumPy's 64-bit integers, and so turn a bad id into a good one.
     return _saturate(value) if isinstance(value, np.ndarray) else value
@@ -128,6 +133,17 @@ def _check_concrete(groups: Groups, rows: int | None) -> None:
         raise ValueError(f"groups: got groups that end at row {end}, expected at most the {rows} rows of x")
 
 
+@jax.custom_batching.custom_vmap
+def _everywhere(holds: jax.Array) -> jax.Array:
+    """It also reduces the axes of `vmap`. Checkify would sort along those, which explicit mesh axes forbid."""
+    return jnp.all(holds)
+
+
+@_everywhere.def_vmap
+def _in_every_entry(size: int, is_batched: Any, holds: jax.Array) -> tuple[jax.Array, bool]:
+    return _everywhere(holds), False
+
+
 def _check_traced(groups: Groups, rows: int) -> None:
     from jax.experimental import checkify  # Slow to import.
 
@@ -137,11 +153,11 @@ def _check_traced(groups: Groups, rows: int) -> None:
     ignored = jnp.zeros(count, bool)
     if groups.num_active is not None:
         in_range = (groups.num_active >= 0) & (groups.num_active <= count)
-        checkify.debug_check(jnp.asarray(in_range), f"num_active: expected 0 to {count}, the number of groups")
+        checkify.debug_check(_everywhere(in_range), f"num_active: expected 0 to {count}, the number of groups")
         ignored = jnp.arange(count) >= groups.num_active
-    rising = jnp.all(ignored | ((starts >= 0) & (starts <= ends)))
+    rising = _everywhere(ignored | ((starts >= 0) & (starts <= ends)))
     checkify.debug_check(rising, "groups: got a negative size, or offsets that are negative or fall")
-    inside = jnp.all(ignored | (ends <= rows))
+    inside = _everywhere(ignored | (ends <= rows))
     checkify.debug_check(inside, f"groups: got sizes or offsets that pass the {rows} rows of x")
 
 
@@ -169,5 +185,5 @@ def resolve(groups: Groups, rows: int, experts: int) -> tuple[jax.Array, jax.Arr
 
 def expert_of_each_row(groups: Groups, rows: int, experts: int) -> jax.Array:
     offsets, ids = resolve(groups, rows, experts)
-    segment = jnp.searchsorted(offsets, jnp.arange(rows, dtype=jnp.int32), side="right")
+    segment = jnp.searchsorted(offsets, jnp.arange(rows, dtype=jnp.int32), side="right", method="scan_unrolled")
     return jnp.pad(ids, 1, constant_values=SKIPPED)[segment]
