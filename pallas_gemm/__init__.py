@@ -6,6 +6,7 @@ from pallas_gemm._dispatch import UnsupportedError
 from pallas_gemm._epilogue import COLUMN, ROW, Epilogue, per_expert, swiglu
 from pallas_gemm._explain import explain
 from pallas_gemm._groups import Groups
+from pallas_gemm._moe import moe
 from pallas_gemm._ops import grouped_matmul, matmul
 from pallas_gemm._qarray import QArray
 from pallas_gemm._quantize import dequantize, prepare, quantize
@@ -23,6 +24,7 @@ __all__ = [
     "grouped_matmul",
     "load_weight",
     "matmul",
+    "moe",
     "per_expert",
     "prepare",
     "quantize",

@@ -10,14 +10,16 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 
-def lower_untyped(function: Callable[..., jax.Array], ctx: Any, values: Sequence[Any], mesh: AbstractMesh) -> Any:
+def lower_untyped(
+    function: Callable[..., Any], ctx: Any, values: Sequence[Any], mesh: AbstractMesh, many: bool = False
+) -> Any:
     """Lowers `function` under `mesh`, on arguments whose types name no sharded or varying axes."""
     with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
         avals = [
             jax.core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
             for aval in ctx.avals_in
         ]
-        return mlir.lower_fun(function, multiple_results=False)(ctx.replace(avals_in=avals), *values)
+        return mlir.lower_fun(function, multiple_results=many)(ctx.replace(avals_in=avals), *values)
 
 
 def for_custom_partitioning(ctx: Any) -> Any | None:

@@ -145,8 +145,28 @@ def count_lanes(mask: Int) -> Int:
     return Int(asm("{ vote.sync.ballot.b32 $0, $1, -1; popc.b32 $0, $0; }", mask, returns=integer_type()))
 
 
+def ballot(mask: Int) -> Int:
+    return Int(asm("vote.sync.ballot.b32 $0, $1, -1;", mask, returns=integer_type()))
+
+
+def lower_lanes() -> Int:
+    return Int(asm("mov.u32 $0, %lanemask_lt;", returns=integer_type(), pure=True))
+
+
+def count_bits(value: Int) -> Int:
+    return Int(asm("popc.b32 $0, $1;", value, returns=integer_type(), pure=True))
+
+
+def warp_sum(value: Int) -> Int:
+    return Int(asm("redux.sync.add.s32 $0, $1, -1;", value, returns=integer_type()))
+
+
 def warp_maximum(value: Int) -> Int:
     return Int(asm("redux.sync.max.s32 $0, $1, -1;", value, returns=integer_type()))
+
+
+def sync_block() -> None:
+    asm("bar.sync 0;")
 
 
 def sync_warp() -> None:
@@ -172,8 +192,8 @@ def load_global_words(address: Int) -> list[Int]:
     return [*map(Int, asm(f"ld.global.v4.b32 {vector(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
 
 
-def store_global_words(address: Int, words: Sequence[Int]) -> None:
-    asm(f"st.global.v4.b32 [$0], {vector(1, 4)};", address, *words)
+def store_global_words(address: Int, words: Sequence[Int], when: Int | None = None) -> None:
+    asm(f"st.global.v4.b32 [$0], {vector(1, 4)};", address, *words, when=when)
 
 
 def store_global(address: Int, value: ir.Value, when: Int) -> None:

@@ -1,0 +1,91 @@
+"""Sort, gather, two grouped products, and a weighted sum."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_gemm import _arguments, _dispatch, _qarray
+from pallas_gemm._epilogue import Epilogue, swiglu
+from pallas_gemm._formats import format_named
+from pallas_gemm._moe import arguments, routing
+from pallas_gemm._moe.parts import map_over_parts
+from pallas_gemm._moe.straight_through import on_quantized
+from pallas_gemm._ops import grouped_matmul
+
+SWIGLU = swiglu()
+
+
+def moe(
+    x: Any,
+    w_in: Any,
+    w_out: Any,
+    expert_ids: Any,
+    expert_weights: Any,
+    *,
+    activation: Callable[..., Any] | Epilogue | None = SWIGLU,
+    bias_in: Any = None,
+    bias_out: Any = None,
+    quantize: str | None = None,
+    out_dtype: Any = None,
+    transpose_rhs: bool = False,
+    backend: str | None = None,
+) -> jax.Array:
+    """Sums `weight * (activation(x @ w_in[id] + bias_in[id]) @ w_out[id] + bias_out[id])` over each token's experts.
+
+    Args:
+      x: `[..., H]`.
+      w_in: `[E, H, 2I]`, a `(gate, up)` pair of `[E, H, I]`, or `[E, H, I]` if the activation is not gated.
+      w_out: `[E, I, H]`. Like `w_in`, it may be a `pg.QArray`.
+      expert_ids: `[..., top_k]`. An id outside `[0, E)` adds nothing.
+      expert_weights: `[..., top_k]`, used as they are.
+      activation: An elementwise function or a `pg.Epilogue`.
+      bias_in: `[E, 2I]`, a `(gate, up)` pair of `[E, I]`, or `[E, I]` if the activation is not gated.
+      bias_out: `[E, H]`.
+      quantize: A format for the left operands of both products. Gradients pass straight through it.
+      out_dtype: Defaults to the common type of `x`, `w_in` and `w_out`.
+      transpose_rhs: The weights are `[E, 2I, H]` and `[E, H, I]`, as checkpoints store them.
+      backend: Runs both products on this backend or raises `pg.UnsupportedError`. None picks the fastest.
+
+    Returns:
+      `[..., H]`.
+    """
+    x, expert_ids, expert_weights = arguments.tokens(x, expert_ids, expert_weights)
+    first, second = arguments.experts(x, w_in, w_out, bias_in, bias_out, activation, transpose_rhs)
+    format = None if quantize is None else format_named("quantize", quantize).by_row
+    if format is not None:
+        for k in (x.shape[-1], second.w.shape[2 if transpose_rhs else 1]):
+            _qarray.check_whole_blocks("quantize", (k,), format)
+    backend = _dispatch.requested_backend(backend, None)
+    dtypes = [_qarray.values_of(operand).dtype for operand in (x, jax.tree.leaves(first.w)[0], second.w)]
+    inner_dtype = x.dtype if x.dtype.itemsize > 1 else _arguments.common_dtype(*dtypes)
+    out_dtype = _arguments.out_dtype(out_dtype, inner_dtype, _arguments.common_dtype(inner_dtype, *dtypes))
+    if x.size == 0 or expert_ids.size == 0:
+        return jnp.zeros_like(x, out_dtype)
+
+    def of_part(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+        routes = routing.route(ids, len(second.w), use_kernel=backend != "xla")
+
+        def product(layer: arguments.Layer, rows: Any, backend: str | None) -> jax.Array:
+            if layer is first:  # Tokens are quantized before they are copied, which makes both steps cheaper.
+                rows = routing.spread(rows, routes, use_kernel=backend != "xla")
+            return grouped_matmul(
+                rows,
+                layer.w,
+                routes.groups,
+                fill=None,
+                bias=layer.bias,
+                epilogue=layer.epilogue,
+                out_dtype=inner_dtype,
+                transpose_rhs=transpose_rhs,
+                backend=backend,
+            )
+
+        for layer in (first, second):
+            multiply = functools.partial(product, layer)
+            x = multiply(x, backend) if format is None else on_quantized(multiply, x, format, backend, inner_dtype)
+        return routing.weighted_sum(x, weights, routes, out_dtype)
+
+    return map_over_parts(of_part, x, expert_ids, expert_weights)
