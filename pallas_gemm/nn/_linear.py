@@ -1,0 +1,45 @@
+"""The dense layer."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import lax
+
+import pallas_gemm as pg
+from pallas_gemm.nn import _weights
+
+
+class Linear(nnx.Linear):
+    """`nnx.Linear` through `pg.matmul`, with the same arguments, `kernel` and `bias`."""
+
+    kernel: Any
+
+    def quantize(self, format: str) -> None:
+        """Replaces `kernel` with a `Quantized` one of shape `[out_features, in_features]`."""
+        self.kernel = _weights.quantized(self.kernel, format)
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        kernel, bias = _weights.value_of(self.kernel), _weights.value_of(self.bias)
+        is_quantized = isinstance(kernel, pg.QArray)
+        if self.dot_general is not lax.dot_general:
+            if is_quantized:
+                raise ValueError("dot_general: got another function, expected the default for a quantized kernel")
+            return super().__call__(inputs, out_sharding)
+        if is_quantized:
+            dtype = _weights.computation_dtype(self.dtype, inputs, self.param_dtype)
+            inputs, _, bias = self.promote_dtype((inputs, None, bias), dtype=dtype)
+        else:
+            inputs, kernel, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
+        result = pg.matmul(
+            inputs[None] if inputs.ndim == 1 else inputs,
+            kernel,
+            bias=bias,
+            out_dtype=self.preferred_element_type,
+            precision=self.precision,
+            out_sharding=None if inputs.ndim == 1 else out_sharding,
+            transpose_rhs=is_quantized,
+        )
+        if inputs.ndim > 1:
+            return result
+        return result[0] if out_sharding is None else jax.sharding.reshard(result[0], out_sharding)

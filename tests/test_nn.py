@@ -1,0 +1,209 @@
+"""The Flax layers: their numbers, NNX's transformations, and Orbax."""
+
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from absl.testing import parameterized
+from flax import nnx
+
+import pallas_gemm as pg
+from pallas_gemm import nn
+from tests.harness import BF16, F32
+from tests.moe_oracle import MoeTestCase, assert_near, by_loops, densely
+
+NORMAL = nnx.initializers.normal(0.3)
+X = np.random.default_rng(0).standard_normal((2, 5, 32), np.float32)
+IDS = np.array([[2, -1, 0, 2, 3], [0, 0, 2, -1, 2]])  # Adapter 1 has no rows, and there is no adapter 3.
+
+
+def rngs(seed=0):
+    return nnx.Rngs(jax.random.key(seed, impl="rbg"))  # It compiles far sooner than the default.
+
+
+def built(make):
+    return nnx.jit(make)(rngs())
+
+
+@nnx.jit
+def call(layer, *args):
+    return layer(*args)
+
+
+@nnx.jit
+def gradients(layer, *args):
+    return nnx.grad(lambda layer: jnp.sum(jnp.sin(layer(*args))))(layer)
+
+
+class LinearTest(MoeTestCase):
+    @parameterized.parameters(
+        ({"bias_init": NORMAL}, X),
+        ({"use_bias": False, "dtype": BF16}, X[0, 0]),
+        ({"param_dtype": BF16, "preferred_element_type": F32}, X.astype(BF16)),
+        ({"dot_general": lambda *args, **options: 2 * jax.lax.dot_general(*args, **options)}, np.int32(X)),
+    )
+    def test_is_nnx_linear(self, options, x):
+        ours, theirs = built(lambda r: [kind(32, 7, rngs=nnx.clone(r), **options) for kind in (nn.Linear, nnx.Linear)])
+        self.assertEqual(call(ours, x).dtype, call(theirs, x).dtype)
+        self.assertEqual(*(jax.tree.structure(nnx.state(layer)) for layer in (ours, theirs)))
+        tolerance = 2.0**-6 if BF16 in options.values() else 1e-5
+        assert_near(*([call(layer, x), gradients(layer, x)] for layer in (ours, theirs)), tolerance)
+        self.assertLen(pg.explain(ours, x), "dot_general" not in options)
+
+    def test_quantized_kernel_is_not_trained(self):
+        layer = built(lambda rngs: nn.Linear(32, 7, bias_init=NORMAL, rngs=rngs))
+        kernel = pg.dequantize(pg.quantize(layer.kernel[...].T, "mxfp4")).T
+        layer.quantize("mxfp4")
+        assert_near(call(layer, X), X @ kernel + layer.bias[...])
+        self.assertEqual(list(gradients(layer, X)), ["bias"])
+
+
+def routes_in_numpy(layer, normalize=True):
+    scores = np.exp(X @ np.asarray(layer.router.kernel[...], np.float64))
+    ids = np.argsort(-scores)[..., : layer.top_k]
+    chosen = np.take_along_axis(scores, ids, -1)
+    return ids, chosen / (chosen if normalize else scores).sum(axis=-1, keepdims=True)
+
+
+class MoETest(MoeTestCase):
+    def test_result_and_gradients(self):
+        class Dense(nn.MoE):
+            def __call__(self, x):
+                weights, ids = jax.lax.top_k(x @ self.router.kernel[...], 2)
+                return densely(x, self.w_in[...], self.w_out[...], ids, jax.nn.softmax(weights))
+
+        ours, dense = built(lambda r: [kind(32, 8, 4, 2, rngs=nnx.clone(r)) for kind in (nn.MoE, Dense)])
+        assert_near(call(ours, X), by_loops(X, ours.w_in[...], ours.w_out[...], *routes_in_numpy(ours)))
+        assert_near(gradients(ours, X), gradients(dense, X))
+        self.assertAlmostEqual(np.std(ours.w_in[...]), 32**-0.5, delta=0.02)
+
+    def test_options(self):
+        layer = built(lambda r: nn.MoE(32, 8, 4, 1, activation=jnp.tanh, use_bias=True, normalize=False, rngs=r))
+        layer.bias_in[...], layer.bias_out[...] = jnp.asarray(X[0, :4, :8]), jnp.asarray(X[1, :4])
+        routes = routes_in_numpy(layer, normalize=False)
+        expected = by_loops(X, layer.w_in[...], layer.w_out[...], *routes, np.tanh, X[0, :4, :8], X[1, :4])
+        assert_near(call(layer, X), expected)
+
+    def test_balance_loss(self):
+        layer, tokens = built(lambda rngs: nn.MoE(4, 2, 4, 1, rngs=rngs)), np.eye(4, dtype=F32)
+        layer.router.kernel[...] = jnp.asarray(100 * tokens)
+        assert_near(jax.jit(jax.vmap(layer.balance_loss))(np.stack([tokens, tokens[[2] * 4]])), np.array([1, 4]))
+
+    def test_errors(self):
+        with self.assertRaisesRegex(ValueError, "top_k: got 5, expected 1 to num_experts = 4"):
+            nn.MoE(32, 8, 4, 5, rngs=rngs())
+        layer = nnx.eval_shape(lambda: nn.MoE(32, 8, 4, 2, rngs=rngs()))
+        with self.assertRaisesRegex(ValueError, r"x: got shape \(2, 5, 8\), expected \(..., 32\)"):
+            layer(X[..., :8])
+        layer.w_in = nnx.Param(jnp.ones((2, 32, 16)))
+        with self.assertRaisesRegex(ValueError, r"expert_axis: got None with 1 shard\(s\) of 2 experts"):
+            call.lower(layer, X)
+
+
+def lora(widths, rngs, **options):
+    return nn.MultiLoRA(32, 4, widths, 3, b_initializer=NORMAL, rngs=rngs, **options)
+
+
+def added_by_adapters(a, b, ids, widths):
+    shrunk = jnp.split(jnp.einsum("...i,...ir->...r", X, a[ids]), len(widths), axis=-1)
+    parts = zip(shrunk, jnp.split(b[ids], np.cumsum(widths)[:-1], axis=-1), strict=True)
+    added = jnp.concatenate([jnp.einsum("...r,...ro->...o", *part) for part in parts], axis=-1)
+    return added * ((ids >= 0) & (ids < 3))[..., None]
+
+
+class MultiLoRATest(MoeTestCase):
+    def test_three_projections_on_a_base(self):
+        layer = built(lambda rngs: lora((10, 3, 3), rngs, scale=0.5, base_module=nn.Linear(32, 16, rngs=rngs)))
+
+        def expected(a, b):
+            return X @ layer.base_module.kernel[...] + 0.5 * added_by_adapters(a, b, IDS, (10, 3, 3))
+
+        factors, actual = (layer.lora_a[...], layer.lora_b[...]), gradients(layer, X, IDS)
+        assert_near(call(layer, X, IDS), jax.jit(expected)(*factors))
+        wanted = jax.jit(jax.grad(lambda factors: jnp.sin(expected(*factors)).sum()))(factors)
+        assert_near((actual["lora_a"], actual["lora_b"]), wanted)
+        self.assertLen(pg.explain(layer, X, IDS), 3, "the base, one product to shrink, and one to expand")
+
+    def test_one_id_a_sequence(self):
+        layer = built(lambda rngs: lora(6, rngs))
+        result = call(layer, X, np.array([-1, 2]))
+        assert_near(result, np.stack([np.zeros((5, 6)), X[1] @ layer.lora_a[2] @ layer.lora_b[2]]))
+        self.assertEqual(layer(X[:0], IDS[:0]).shape, (0, 5, 6))
+        with self.assertRaisesRegex(ValueError, r"adapter_ids: got shape \(5,\).*\(2, 5, 32\)"):
+            layer(X, IDS[0])
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs, format=None):
+        self.attend = lora((16, 16), rngs, base_module=nn.Linear(32, 32, rngs=rngs))
+        self.experts = nn.MoE(32, 32, 4, 2, rngs=rngs)
+        for layer in (self.attend.base_module, self.experts) if format else ():
+            layer.quantize(format)
+
+    def __call__(self, x):
+        return x + self.experts(self.attend(x, IDS))
+
+
+class WholeModelTest(MoeTestCase):
+    def test_scan(self):
+        self.check_scan(None)
+
+    @pytest.mark.exhaustive
+    def test_scan_over_quantized_weights(self):
+        self.check_scan("nvfp4")
+
+    def check_scan(self, format):
+        stack = built(
+            lambda rngs: nnx.vmap(lambda rngs: Block(rngs, format))(jax.vmap(nnx.Rngs)(jax.random.split(rngs(), 2)))
+        )
+
+        def scanned(stack):
+            return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(jnp.asarray(X), stack)
+
+        graph, state = nnx.split(stack)
+        first, second = (nnx.merge(graph, jax.tree.map(lambda leaf, i=i: np.asarray(leaf)[i], state)) for i in (0, 1))
+        assert_near(nnx.jit(scanned)(stack), call(second, call(first, X)))
+
+    @pytest.mark.exhaustive
+    def test_gradient_of_a_scan(self):
+        stack = built(lambda rngs: nnx.vmap(Block)(jax.vmap(nnx.Rngs)(jax.random.split(rngs(), 2))))
+
+        def scanned(stack):
+            return nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(jnp.asarray(X), stack).sum()
+
+        def unrolled(stack):
+            first, second = (jax.tree.map(lambda leaf, i=i: leaf[i], stack) for i in (0, 1))
+            return second(first(X)).sum()
+
+        assert_near(*(nnx.jit(nnx.grad(loss))(stack) for loss in (scanned, unrolled)))
+
+    def check_orbax(self, format):
+        model = built(lambda rngs: Block(rngs, format))
+        graph, shapes = nnx.split(nnx.eval_shape(lambda: Block(rngs(1), format)))
+        with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(f"{folder}/model", nnx.state(model))
+            checkpointer.wait_until_finished()
+            restored = nnx.merge(graph, checkpointer.restore(f"{folder}/model", shapes))
+        self.assertEqual(restored.experts.w_in.get_value().format, format)
+        for got, saved in zip(*map(jax.tree.leaves, (restored, model)), strict=True):
+            self.assertEqual((got.dtype, np.asarray(got).tobytes()), (saved.dtype, np.asarray(saved).tobytes()))
+        np.testing.assert_array_equal(call(restored, X), call(model, X))
+
+    def test_orbax(self):
+        self.check_orbax("mxfp4")
+
+    @pytest.mark.exhaustive
+    @parameterized.parameters("fp8_1x128", "fp8_128x128", "mxfp8", "nvfp4")
+    def test_orbax_with_other_formats(self, format):
+        self.check_orbax(format)
+
+    def test_flax_is_optional(self):
+        program = "import sys; sys.modules['flax'] = None; import pallas_gemm; print('core'); import pallas_gemm.nn"
+        result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+        self.assertEqual(result.stdout, "core\n")
+        self.assertIn("install pallas-gemm with its `flax` extra", result.stderr)
