@@ -39,7 +39,8 @@ class Explanation(list[Entry]):
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fn` and returns one entry for each product, with `.backend`, `.config` and `.rejected`.
 
-    The arguments may be `jax.ShapeDtypeStruct`s. Nothing is compiled or run.
+    The arguments may be `jax.ShapeDtypeStruct`s. Nothing is compiled or run, but the first product that
+    goes to "ffi" builds that backend.
     """
     traced = jax.make_jaxpr(fn)(*args, **kwargs)
     entries = Explanation()

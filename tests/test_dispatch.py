@@ -15,7 +15,7 @@ FP8 = jnp.float8_e4m3fn
 
 
 class DispatchTest(parameterized.TestCase):
-    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", "xla"), ("gfx942", "triton"))
+    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", "blackwell"), ("gfx942", "triton"))
     def test_one_jitted_function_is_chosen_for_anew_on_each_device(self, arch, backend):
         product, operand = jax.jit(pg.matmul), shaped(256, 256)
         with jax.default_device("cpu"):
@@ -88,8 +88,10 @@ class DispatchTest(parameterized.TestCase):
         ("sm_90", (128, 16, 128), (128, 512, 128), "hopper"),
         ("sm_90", (64, 16, 4096), (4096, 4096), "hopper"),  # Shared weights make it 1024 rows.
         ("sm_90", (1, 7168), (256, 7168), "xla"),
-        ("sm_100", (64, 4096), (14336, 4096), "skinny"),
-        ("sm_100", (65, 4096), (4096, 4096), "xla"),
+        ("sm_100", (64, 4096), (4096, 4096), "skinny"),
+        ("sm_100", (65, 4096), (4096, 4096), "blackwell"),
+        ("sm_90", (8192, 36), (4096, 36), "xla"),
+        ("sm_90", (8192, 40), (4096, 40), "hopper"),
     )
     def test_crossover(self, arch, x, w, backend):
         with pg.testing.simulate(arch):

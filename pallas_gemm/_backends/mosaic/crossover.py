@@ -2,6 +2,7 @@
 
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem
+from pallas_gemm._program import IDENTITY
 from pallas_gemm._schedule import ceil_div
 
 
@@ -10,6 +11,9 @@ def why_xla_is_faster(problem: Problem) -> str | None:
     is_small = problem.k >= 1024 and (problem.n <= 1024 or problem.n * problem.k <= 12 * 2**20)
     if one_row and is_small and problem.gating is None and problem.w_dtype.itemsize > 1:
         return "for one row and small weights, XLA's reduction starts sooner"
+    is_bare = problem.groups is None and problem.gating is None and problem.program == IDENTITY
+    if is_bare and problem.k < 64 and problem.w_dtype.itemsize > 1 and problem.k * problem.w_dtype.itemsize % 16:
+        return "padding this short K would take as long as XLA's whole product"
     return None
 
 
