@@ -10,7 +10,7 @@ from jax._src.lib.triton import dialect as tt
 from jax._src.pallas.triton import lowering
 from jax.extend import core
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, math
 
 _native_p = core.Primitive("pallas_gemm_triton")
 _native_p.multiple_results = True
@@ -38,13 +38,14 @@ def _lower(context: Any, *values: Any, emit: Any, tree: Any, result: Any) -> Any
     return [] if result is None else [output]
 
 
-def _pointers(context: Any, root: ir.Value, corner: Any, offsets: Any, shape: tuple[int, ...]) -> ir.Value:
+def _pointers(ref: Any, root: ir.Value, corner: Any, offsets: Any, tile: jax.ShapeDtypeStruct) -> ir.Value:
     """The corner's address has 64 bits, and offsets from it have 32 where those suffice.
 
     Pallas's own offsets have one width for both, and wrap in arrays of bytes between 2 and 4 GiB.
     """
-    ref = context.avals_in[0]
-    strides = lowering.pallas_utils.strides_from_shape(ref.shape)
+    shape, itemsize = tile.shape, tile.dtype.itemsize
+    viewed_shape = (*ref.shape[:-1], ref.shape[-1] * ref.dtype.itemsize // itemsize)
+    strides = lowering.pallas_utils.strides_from_shape(viewed_shape)
 
     def scaled(index: ir.Value, stride: int, bits: int) -> ir.Value:
         # A masked tile may start before its array.
@@ -54,7 +55,7 @@ def _pointers(context: Any, root: ir.Value, corner: Any, offsets: Any, shape: tu
     for index, stride in zip(corner, strides, strict=True):
         root = lowering._add(root, scaled(index, stride, 64))
     moving = [(offset, stride) for offset, stride in zip(offsets, strides, strict=True) if offset is not None]
-    reach = sum(size * stride for size, (_, stride) in zip(shape, moving, strict=True)) * ref.dtype.itemsize
+    reach = sum(size * stride for size, (_, stride) in zip(shape, moving, strict=True)) * itemsize
     pointers = lowering._bcast_to(root, shape)
     for offset, stride in moving:
         pointers = lowering._add(pointers, lowering._bcast_to(scaled(offset, stride, 32 << (reach >= 2**31)), shape))
@@ -62,13 +63,16 @@ def _pointers(context: Any, root: ir.Value, corner: Any, offsets: Any, shape: tu
 
 
 def load(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, result: jax.ShapeDtypeStruct) -> jax.Array:
-    """`ref[corner + offsets]`, and zero where the mask is false. An offset is None or broadcasts to the result."""
+    """`ref.view(result.dtype)[corner + offsets]`, and zero where the mask is false.
+
+    An offset is None or broadcasts to the result.
+    """
 
     def emit(context: Any, root: ir.Value, corner: Any, offsets: Any, mask: Any) -> ir.Value:
         element = lowering._dtype_to_ir_type(result.dtype)
         if result.dtype != context.avals_in[0].dtype:
             root = tt.bitcast(tt.PointerType.get(element, 1), root)
-        pointers = _pointers(context, root, corner, offsets, result.shape)
+        pointers = _pointers(context.avals_in[0], root, corner, offsets, result)
         if mask is None:
             return lowering._load(pointers)
         return lowering._load(pointers, mask, lowering._bcast_to(lowering._zeros(element), result.shape))
@@ -77,10 +81,10 @@ def load(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, res
 
 
 def store(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, values: jax.Array) -> None:
-    shape = values.shape
+    tile = jax.ShapeDtypeStruct(values.shape, values.dtype)
 
     def emit(context: Any, root: ir.Value, corner: Any, offsets: Any, mask: Any, values: ir.Value) -> None:
-        lowering._store(_pointers(context, root, corner, offsets, shape), values, mask)
+        lowering._store(_pointers(context.avals_in[0], root, corner, offsets, tile), values, mask)
 
     _native(emit, ref, corner, offsets, mask, values, result=None)
 
@@ -94,6 +98,12 @@ def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> j
         return tt.dot(*values, input_precision=precision, max_num_imprecise_acc=short_terms)
 
     return _native(emit, left, right, total, result=jax.ShapeDtypeStruct(total.shape, total.dtype))
+
+
+def fma(left: jax.Array, right: jax.Array, addend: jax.Array) -> jax.Array:
+    """XLA does not fuse `left * right + addend` in a Triton kernel."""
+    result = jax.ShapeDtypeStruct(addend.shape, addend.dtype)
+    return _native(lambda _, *values: math.fma(*values), left, right, addend, result=result)
 
 
 def library_function(name: str, values: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.triton import kernel, memory, operands
+from pallas_gemm._backends.triton import decoders, kernel, memory
 from pallas_gemm.configs import TritonConfig
 from tests import oracle
 from tests.harness import BF16, F16, F32, ON_GPU, ProductTest, shaped
@@ -73,9 +73,11 @@ class TypesTest(QuantizedTest):
             result = self.matmul(x, w, transpose_rhs=True, out_dtype=F32)
         np.testing.assert_array_equal(result[0], w[:, 0].astype(F32))
 
-    def test_fnuz_holds_half_of_each_number(self):
-        codes = np.arange(256, dtype=np.uint8)
-        halves = np.asarray(operands.as_fnuz(jnp.asarray(codes)))
+    @parameterized.parameters(np.uint8, np.uint32)
+    def test_fnuz_holds_half_of_each_number_beside_any_other(self, unit):
+        pairs = np.indices((256, 256), np.uint8).reshape(2, -1).T
+        codes = np.tile(pairs, 2)
+        halves = np.asarray(decoders.as_fnuz(jnp.asarray(np.ascontiguousarray(codes).view(unit))))
         self.assertEqual(halves.dtype, jnp.float8_e4m3fnuz)
         np.testing.assert_array_equal(2 * halves.astype(F32), codes.view(E4M3).astype(F32))
 

@@ -24,6 +24,12 @@ def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: b
     return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
 
 
+def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Array:
+    if audit() is None:
+        return _jax_private_triton.fma(sums, jnp.broadcast_to(factors, sums.shape), total)
+    return sums * factors + total
+
+
 def library_function(name: str, values: jax.Array) -> jax.Array:
     return _jax_private_triton.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
 

@@ -11,13 +11,14 @@ from pallas_gemm._backends.triton.plan import (
     instruction_dtype,
     multiplies_on_cuda_cores,
     rows_per_expert,
+    uses_mma_sync,
 )
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem, WeightGradient
 from pallas_gemm._schedule import ceil_div
 from pallas_gemm.configs import TritonConfig
 
-_COST_OF_HALF_WIDTH = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as wide.
+_COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.
 
 
 def _covering(size: float, smallest: int, largest: int) -> int:
@@ -25,50 +26,64 @@ def _covering(size: float, smallest: int, largest: int) -> int:
     return min(max(1 << (int(size) - 1).bit_length(), smallest), largest) if size >= 1 else smallest
 
 
-def _largest_tile(problem: Problem, device: Device) -> tuple[int, int, int]:
-    """What the registers hold without spilling."""
-    if multiplies_on_cuda_cores(problem.precision, instruction_dtype(problem, device), device):
-        return 128, 64, 32 if 1 in (problem.x_dtype.itemsize, problem.w_dtype.itemsize) else 16
-    if fp8_meets_fp8(problem):  # A step has sums of its own, and gfx942 also converts each byte.
-        return 128, 128, FP8_TERMS // (2 if device.arch == "gfx942" else 1)
-    if instruction_dtype(problem, device).itemsize == 4:
-        return 128, 128, 32
-    is_bare = "array" not in problem.operand_kinds and (problem.out_dtype.itemsize == 2 or device.platform == "cuda")
-    # Rows that are not whole units of 16 bytes are loaded by elements, each with an address in registers.
-    is_aligned = problem.k % 8 == 0 and (problem.transpose_rhs or problem.out_n % 8 == 0)
-    if not (is_bare and is_aligned and problem.x_dtype.itemsize == 2):
-        return 128, 128, 64 if is_aligned else 32
-    return (128, 256, 64) if problem.w_dtype.itemsize == 2 else (256, 128, 64)  # Tall tiles decode weights less often.
+def _largest_config(problem: Problem, device: Device) -> TritonConfig:
+    """The largest tile that the registers hold without spilling."""
+    dtype, is_plain = instruction_dtype(problem, device), problem.x_dtype.itemsize == problem.w_dtype.itemsize == 2
+    square = TritonConfig(tile_k=64, warps=8, stages=2 if device.platform == "rocm" else 4)
+    # Rows that are not whole units of 16 bytes are loaded in pieces, each with an address in registers.
+    is_ragged = problem.k % 8 or (not problem.transpose_rhs and problem.out_n % 8)
+    if multiplies_on_cuda_cores(problem.precision, dtype, device):
+        if 1 in (problem.x_dtype.itemsize, problem.w_dtype.itemsize):
+            return dataclasses.replace(square, tile_m=64, tile_n=64, tile_k=32, stages=3)
+        return dataclasses.replace(square, tile_n=64, tile_k=16, warps=8 if is_ragged else 4, stages=3)
+    if dtype.itemsize == 4 or is_ragged:
+        return dataclasses.replace(square, tile_k=32)
+    if fp8_meets_fp8(problem):  # Each step has sums of its own.
+        return dataclasses.replace(square, tile_k=FP8_TERMS)
+    has_wide_epilogue = "array" in problem.operand_kinds or (
+        problem.out_dtype.itemsize != 2 and device.platform == "rocm"
+    )
+    # mma.sync takes its operands from registers, which leaves no room for two products or for decoding.
+    is_crowded = uses_mma_sync(device) and (problem.gating or not is_plain)
+    if has_wide_epilogue or is_crowded or problem.x_dtype.itemsize == 1:
+        return square
+    # Tall tiles decode each weight less often.
+    return dataclasses.replace(square, tile_n=256) if is_plain else dataclasses.replace(square, tile_m=256)
+
+
+def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int, int]:
+    rows = rows_per_expert(problem)
+    # Groups are uneven, so their tiles have room for more than the mean.
+    height = _covering(min(1.5 * rows, problem.m), 16, largest.tile_m if rows >= 512 else min(largest.tile_m, 128))
+    width = _covering(problem.n, 32, largest.tile_n if height == 128 else min(largest.tile_n, 128))
+
+    def waves(height: int, width: int) -> float:
+        row_tiles = problem.batch * max(ceil_div(problem.m, height), min(problem.groups or 0, problem.m))
+        return row_tiles * ceil_div(problem.n, width) / device.cores
+
+    if max(height, width) == 256:
+        half = min(height, 128), min(width, 128)
+        if _COST_OF_HALF * math.ceil(waves(*half)) < math.ceil(waves(height, width)):
+            height, width = half
+    while width > 32 and waves(height, width) < 0.75:
+        width //= 2
+    return height, width
 
 
 def default_config(problem: Problem, device: Device) -> TritonConfig:
-    tallest, widest, deepest = _largest_tile(problem, device)
+    largest = _largest_config(problem, device)
+    tile_m, tile_n = _tile(problem, device, largest)
+    # Few rows do little work in a step, so their steps are longer.
     is_on_cuda_cores = multiplies_on_cuda_cores(problem.precision, instruction_dtype(problem, device), device)
-    rows = rows_per_expert(problem)
-    # Groups are uneven, so their tiles have room for more than the mean.
-    tile_m = _covering(rows if problem.groups is None else min(1.5 * rows, problem.m), 16, 128)
-    tile_m = tallest if rows >= 2 * tallest else tile_m
-    tile_n = _covering(problem.n, 32, widest if tile_m == 128 else min(widest, 128))
-    row_tiles = problem.batch * max(ceil_div(problem.m, tile_m), min(problem.groups or 0, problem.m))
-
-    def waves(width: int) -> float:
-        return row_tiles * ceil_div(problem.n, width) / device.cores
-
-    if tile_n == 256 and _COST_OF_HALF_WIDTH * math.ceil(waves(128)) < math.ceil(waves(256)):
-        tile_n = 128
-    if tile_m == 256 and waves(tile_n) < 0.75:
-        tile_m, row_tiles = 128, 2 * row_tiles
-    while tile_n > 32 and waves(tile_n) < 0.75:
-        tile_n //= 2
-    is_plain = problem.x_dtype.itemsize == problem.w_dtype.itemsize == 2
-    if tile_m <= 32 and not is_on_cuda_cores:
-        deepest = min(2 * deepest, FP8_TERMS)
-    warps = 8 if tile_m * tile_n >= 128 * (256 if is_plain else 128) else 4
-    # With a stage less, two blocks of four warps share a multiprocessor.
-    stages = 2 if device.platform == "rocm" else 3 if warps == 4 and tile_m * tile_n >= 128 * min(widest, 128) else 4
-    config = TritonConfig(
-        tile_m=tile_m, tile_n=tile_n, tile_k=min(_covering(problem.k, 32, 256), deepest), warps=warps, stages=stages
-    )
+    deepest = largest.tile_k * (2 if tile_m <= 32 and not is_on_cuda_cores else 1)
+    tile_k = min(_covering(problem.k, 32, FP8_TERMS), deepest)
+    config = dataclasses.replace(largest, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k)
+    if tile_m * tile_n < largest.tile_m * largest.tile_n:
+        # With a stage less, two square tiles share a multiprocessor.
+        stages = min(config.stages, 3 if tile_m == tile_n == 128 else 4)
+        config = dataclasses.replace(config, warps=4, stages=stages)
+    if not Plan(problem, config, device).can_pipeline:
+        config = dataclasses.replace(config, stages=1)
     while Plan(problem, config, device).pipeline_bytes > device.shared_bytes:
         if config.stages > 3:
             config = dataclasses.replace(config, stages=config.stages - 1)

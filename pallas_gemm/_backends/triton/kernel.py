@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic.operands import FLOATS, gate_and_up_are_interleaved
 from pallas_gemm._backends.triton import pointwise
-from pallas_gemm._backends.triton.arithmetic import multiply_add
+from pallas_gemm._backends.triton.arithmetic import multiply_add, scale_add
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load_side, store
 from pallas_gemm._backends.triton.operands import Strip
@@ -115,7 +115,7 @@ class _Work:
                 if not factors:
                     return multiply_add(left, right.T, total, tf32=tf32)
                 sums = multiply_add(left, right.T, jnp.zeros_like(total), tf32=tf32)
-                return total + sums * (factors[0] * factors[1] if len(factors) == 2 else factors[0])
+                return scale_add(sums, factors[0] * factors[1] if len(factors) == 2 else factors[0], total)
 
             return list(map(add, weights, totals))
 

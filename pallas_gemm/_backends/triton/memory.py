@@ -59,26 +59,27 @@ def _window(index: tuple[Any, ...]) -> _Window:
     return _Window(corner, offsets, mask, shape)
 
 
-def _audited_positions(ref: Any, window: _Window, strays: Any) -> jax.Array:
+def _audited_positions(array: Any, window: _Window, strays: Any) -> jax.Array:
     """Positions in the flattened array, past its end where nothing is touched."""
     flat, inside = jnp.zeros(window.shape, jnp.int32), jnp.ones(window.shape, bool)
-    for start, offset, size in zip(window.corner, window.offsets, ref.shape, strict=True):
+    for start, offset, size in zip(window.corner, window.offsets, array.shape, strict=True):
         position = start if offset is None else start + offset
         flat, inside = flat * size + position, inside & (position >= 0) & (position < size)
     touched = True if window.mask is None else window.mask
     strays[...] |= jnp.any(touched & ~inside)
-    return jnp.where(touched & inside, flat, ref.size)
+    return jnp.where(touched & inside, flat, array.size)
 
 
-def load(ref: Any, *index: Any, as_bytes: bool = False) -> jax.Array:
-    """The result has an axis for each `Run`, and zeros where that touches nothing. `as_bytes` is for float8."""
+def load(ref: Any, *index: Any, view: Any = None) -> jax.Array:
+    """From `ref.view(view)`. The result has an axis for each `Run`, and zeros where that touches nothing."""
     window = _window(index)
-    dtype = jnp.uint8 if as_bytes and ref.dtype.itemsize == 1 else ref.dtype
+    dtype = ref.dtype if view is None else view
     if (records := audit()) is None:
         result = jax.ShapeDtypeStruct(window.shape, dtype)
         return _jax_private_triton.load(ref, window.corner, window.offsets, window.mask, result)
-    positions = _audited_positions(ref, window, records.strays)
-    return ref[...].view(dtype).ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    array = ref[...].view(dtype)
+    positions = _audited_positions(array, window, records.strays)
+    return array.ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def store(ref: Any, values: jax.Array, *index: Any) -> None:

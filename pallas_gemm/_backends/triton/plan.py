@@ -11,7 +11,7 @@ from jax import lax
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
 from pallas_gemm._device import Device
-from pallas_gemm._formats import E4M3, Format
+from pallas_gemm._formats import E4M3, UINT8, Format
 from pallas_gemm._problem import Problem
 from pallas_gemm._schedule import Schedule
 from pallas_gemm.configs import TritonConfig
@@ -40,6 +40,10 @@ def rows_per_expert(problem: Problem) -> float:
 
 def has_standard_fp8(device: Device) -> bool:
     return device.capability >= 89 or device.arch in ("gfx950", "gfx1250")
+
+
+def uses_mma_sync(device: Device) -> bool:
+    return 0 < device.capability < 90 or device.capability >= 120
 
 
 def chiplets(device: Device) -> int:
@@ -110,7 +114,7 @@ class Plan:
         """A bound on the mainloop's shared memory: its buffers, and one more for each operand that is converted."""
         problem, config = self.problem, self.config
         # Where loads are waited for before the products start, one stage is in registers.
-        in_registers = self.device.arch in ("gfx90a", "gfx942") or 0 < self.device.capability < 90
+        in_registers = self.device.arch in ("gfx90a", "gfx942") or uses_mma_sync(self.device)
         buffers, total = max(config.stages - in_registers, 1), 0
         for rows, dtype, format, is_k_major in (
             (config.tile_m, problem.x_dtype, problem.x_format, True),
@@ -121,9 +125,18 @@ class Plan:
                 row_bytes = row_bytes // format.values_per_byte + max(config.tile_k // format.block_k, 4)
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
-            if dtype != self.dtype or is_transposed or (format and not fp8_meets_fp8(problem)):
+            if dtype.itemsize != self.dtype.itemsize or is_transposed or (format and not fp8_meets_fp8(problem)):
                 total += rows * config.tile_k * self.dtype.itemsize
         return total + total // 16 if self.device.arch in ("gfx950", "gfx1250") else total  # They pad their rows.
+
+    @property
+    def can_pipeline(self) -> bool:
+        """Triton gives tiles of one shape one layout, and gfx1250 then has no copy as wide as the wider type needs."""
+        problem, config = self.problem, self.config
+        has_one_shape = config.tile_m in (config.tile_n, self.out_columns) and problem.w_dtype != UINT8
+        return not (
+            self.device.arch == "gfx1250" and has_one_shape and problem.x_dtype.itemsize != problem.w_dtype.itemsize
+        )
 
     def fault(self) -> str | None:
         problem, config, device = self.problem, self.config, self.device
@@ -145,6 +158,8 @@ class Plan:
             return refusal(config, "swap_operands", "True or False")
         if config.tile_m * config.tile_n > 256 * config.warps * device.warp_threads:
             return refusal(config, "warps", "enough that a thread has at most 256 of a tile's sums")
+        if config.stages > 1 and not self.can_pipeline:
+            return refusal(config, "stages", f"1, because on {device.arch} Triton cannot pipeline these two tiles")
         depth = "stages" if config.stages > 2 else "tile_k"
         for field, need in ((depth, self.pipeline_bytes), ("tile_n", self.epilogue_bytes)):
             if need > device.shared_bytes:
