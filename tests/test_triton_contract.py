@@ -16,22 +16,22 @@ class OnTriton:
     backend = "triton"
 
 
-@pytest.mark.sampled(one_in=4)
+@pytest.mark.sampled(one_in=3)
 class DenseTest(OnTriton, test_contract_dense.Dense):
     pass
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=2)
 class GroupedTest(OnTriton, test_contract_grouped.Grouped):
     pass
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=2)
 class EpilogueTest(OnTriton, test_contract_epilogue.Epilogue):
     pass
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.sampled(one_in=3)
 class QuantizedTest(OnTriton, test_contract_quantized.Quantized):
     pass
 

@@ -21,10 +21,11 @@ import jax
 from jax._src.pallas.triton import lowering
 
 from pallas_gemm import _device
+from pallas_gemm._backends import gluon
 from pallas_gemm._device import Device
 from tests import absent_gpu
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+CAN_COMPILE = absent_gpu.CAN_COMPILE and gluon.why_not_installed() is None
 _CORES = {"gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1250": 256, "sm_80": 108, "sm_100": 148}
 
 
@@ -34,7 +35,7 @@ class Build:
     registers: int
     spills: int
     shared_bytes: int
-    launches: tuple[str, ...] = ()  # NVIDIA only.
+    launches: tuple[str, ...] = ()  # Of XLA's program, on NVIDIA.
 
 
 def device_named(arch, simulated=False):
@@ -61,9 +62,39 @@ def _count(pattern, text):
     return sum(map(int, counts))
 
 
-def read_amd(assembly, shared_bytes):
+def _read_amd(assembly, shared_bytes):
     spills = _count(r"\.(?:vgpr_spill_count|private_segment_fixed_size): +(\d+)", assembly)
     return Build(assembly, _count(r"\.vgpr_count: +(\d+)", assembly), spills, shared_bytes)
+
+
+@contextlib.contextmanager
+def _empty_cache():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder, TRITON_DEFAULT_FP_FUSION="1"),
+    ):
+        yield folder
+
+
+def compile_gluon_for(arch, function, *args):
+    """The build, Triton's IR, and the threads in a block as jaxlib's launcher will count them."""
+    from jax_triton.triton_lib import triton_kernel_call_lib as launcher
+
+    from pallas_gemm._backends.gluon import launch
+
+    platform = device_named(arch).platform
+    with (
+        _empty_cache(),
+        chosen_for(arch),
+        mock.patch.object(launch, "_Handover", wraps=launch._Handover) as handover,
+        mock.patch.object(launcher, "TritonKernel", wraps=launcher.TritonKernel) as launched,
+        mock.patch.object(launcher, "get_arch_details", return_value=arch),
+    ):
+        jax.jit(function).trace(*args).lower(lowering_platforms=(platform,))
+    [kernel], (_, warps, _, shared_bytes, *_) = handover.call_args.args, launched.call_args.args
+    if platform == "cuda":
+        return _read_ptx(kernel.asm["ptx"], shared_bytes), kernel.asm["ttgir"], 32 * warps
+    return _read_amd(kernel.asm["amdgcn"], shared_bytes), kernel.asm["ttgir"], 64 * warps
 
 
 def _for_amd(arch, function, args):
@@ -85,14 +116,11 @@ def _for_amd(arch, function, args):
         program = jax.jit(function).trace(*args).lower(lowering_platforms=("rocm",)).as_text()
     [module] = modules
     options = {name: _count(rf"{name} = (\d+)", program) for name in ("num_warps", "num_stages")}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder, TRITON_DEFAULT_FP_FUSION="1"),
-    ):
+    with _empty_cache() as folder:
         path = pathlib.Path(folder, "kernel.ttir")
         path.write_text(module)
         kernel = triton.compile(str(path), GPUTarget("hip", arch, device_named(arch).warp_threads), options)
-        return read_amd(kernel.asm["amdgcn"], kernel.metadata.shared)
+        return _read_amd(kernel.asm["amdgcn"], kernel.metadata.shared)
 
 
 def _cuda_root():
@@ -119,7 +147,7 @@ def _recording_toolkit():
     return folder
 
 
-def read_ptx(ptx, shared_bytes, launches=()):
+def _read_ptx(ptx, shared_bytes, launches=()):
     with tempfile.TemporaryDirectory() as folder:
         source, binary = pathlib.Path(folder, "kernel.ptx"), pathlib.Path(folder, "kernel.cubin")
         source.write_text(ptx)
@@ -134,6 +162,6 @@ def _for_nvidia(arch, function, args):
         options = {"xla_dump_to": folder, "xla_gpu_cuda_data_dir": toolkit}
         compiled = absent_gpu.compile_for(device_named(arch).capability, function, *args, compiler_options=options)
         [thunks] = pathlib.Path(folder).glob("*thunk_sequence.txt")
-        shared_bytes = _count(r"pallas_gemm.* shared_memory: (\d+)", thunks.read_text())
+        shared_bytes = _count(r"pallas_gemm.* (?:shared_memory: |shmem_bytes=)(\d+)", thunks.read_text())
         ptx = pathlib.Path(shutil.move(f"{toolkit}/kernel.ptx", folder)).read_text()
-    return read_ptx(ptx, shared_bytes, tuple(compiled.launches))
+    return _read_ptx(ptx, shared_bytes, tuple(compiled.launches))

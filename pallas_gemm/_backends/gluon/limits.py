@@ -48,11 +48,15 @@ def default_config(problem: Problem, device: Device) -> GluonConfig:
 
 
 def candidate_configs(problem: Problem, device: Device) -> list[GluonConfig]:
+    """The default, and the valid configs that halve or double one of its sizes."""
     default = default_config(problem, device)
+    sizes = [("block_m", "warp_m"), ("block_n", "warp_n"), ("block_k", "warp_k"), ("a_warps", "b_warps"), ("stages",)]
     configs = [
-        dataclasses.replace(default, block_k=block_k, stages=stages) for block_k in (32, 64) for stages in (2, 3, 4)
+        dataclasses.replace(default, **{field: int(getattr(default, field) * factor) for field in fields})
+        for fields in sizes
+        for factor in (1, 0.5, 2)
     ]
-    return [config for config in configs if config_fault(problem, config, device) is None]
+    return [config for config in dict.fromkeys(configs) if config_fault(problem, config, device) is None]
 
 
 def _powers_of_two(smallest: int, largest: int) -> list[int]:
