@@ -105,8 +105,8 @@ class ResultTest(MoeTestCase):
     def test_quantized_activations(self):
         self.check_quantized_activations("fp8_128x128", by_row="fp8_1x128")
 
-    @pytest.mark.exhaustive
     @parameterized.parameters("mxfp8", "mxfp4", "nvfp4")
+    @pytest.mark.exhaustive
     def test_other_formats_of_activations(self, format):
         self.check_quantized_activations(format, by_row=format)
 

@@ -197,8 +197,8 @@ class WholeModelTest(MoeTestCase):
     def test_orbax(self):
         self.check_orbax("mxfp4")
 
-    @pytest.mark.exhaustive
     @parameterized.parameters("fp8_1x128", "fp8_128x128", "mxfp8", "nvfp4")
+    @pytest.mark.exhaustive
     def test_orbax_with_other_formats(self, format):
         self.check_orbax(format)
 

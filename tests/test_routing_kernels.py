@@ -22,7 +22,7 @@ def routed(tokens, ids, experts):
 
 @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
-    @parameterized.parameters((32, 128), (4096, 16))
+    @parameterized.parameters((24, 128), (4096, 16))  # Sizes of their own, since a cached kernel has no report.
     def test_two_clean_kernels(self, tokens, experts):
         args = shaped(tokens, 2048), shaped(tokens, 8, dtype=jnp.int32)
         compiled = compile_for_h100(functools.partial(routed, experts=experts), *args)
@@ -30,8 +30,8 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual(compiled.spilled_bytes, 0)
         self.assertNotRegex(compiled.sass, r"\b(ATOM|RED\.)")
 
-    @pytest.mark.exhaustive
     @parameterized.parameters((32, 128), (4096, 128), (40960, 128), (40960, 512))
+    @pytest.mark.exhaustive
     def test_launches_and_memory_of_the_block(self, tokens, experts):
         weights = shaped(experts, 2048, 1536), shaped(experts, 768, 2048)
         choices = shaped(tokens, 8, dtype=jnp.int32), shaped(tokens, 8, dtype=F32)
