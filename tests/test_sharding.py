@@ -76,6 +76,8 @@ class JitTest(parameterized.TestCase):
         case, mesh, names = CASES[name], mesh_of(kind, shape), dict(_LAYOUTS[layout])
         if name in ("halves", "pair_and_closure"):  # Halves of one array do not line up across shards.
             names.pop("N", None)
+        if (layout, kind) == ("rows_twice", "mixed"):  # JAX itself moves an array unless its explicit axis leads.
+            names["m"] = "a", "b"
         specs = {key: P(*map(names.get, axes)) for key, axes in case.axes.items()}
         out_spec = specs.pop("out")
         arrays = placed(mesh, case.arrays(), specs)

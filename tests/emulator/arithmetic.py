@@ -146,12 +146,17 @@ def _permute(warp, instruction):
 
 
 def _compare(warp, instruction):
-    _, order, *_, kind = instruction.parts
-    a, b = (decode(warp.get(name), kind) for name in instruction.operands[1:])
+    _, order, *modes, kind = instruction.parts
+    a, b = (decode(warp.get(name), kind) for name in instruction.operands[1:3])
     unordered = (a != a) | (b != b)
     if order in ("nan", "num"):
-        return (unordered == (order == "nan")).astype(np.uint64)
-    return np.where(unordered, order.endswith("u"), _ORDERS[order[:2]](a, b)).astype(np.uint64)
+        holds = unordered == (order == "nan")
+    else:
+        holds = np.where(unordered, order.endswith("u"), _ORDERS[order[:2]](a, b))
+    for name in instruction.operands[3:]:
+        other = (warp.get(name.lstrip("!")) & 1 == 1) != name.startswith("!")
+        holds = getattr(np, f"logical_{modes[0]}")(holds, other)
+    return holds.astype(np.uint64)
 
 
 def _convert(warp, instruction):
