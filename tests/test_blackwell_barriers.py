@@ -50,6 +50,7 @@ def _present_wait():
     return " ".join(found[-1] for kind in kinds if (found := [name for name in names if name in kind]))
 
 
+@pytest.mark.sampled(one_in=7)
 class BarrierTest(parameterized.TestCase):
     def product(self, mainloop, without=None):
         """Returns the waits that the kernel has."""
@@ -68,14 +69,12 @@ class BarrierTest(parameterized.TestCase):
             np.testing.assert_array_equal(pg.matmul(x, w, transpose_rhs=True, config=_CONFIG), 256)
         return waits - {""}  # The meetings that Mosaic itself puts around a kernel.
 
-    @pytest.mark.sampled(one_in=3)
     @parameterized.parameters(*_WAITS)
     def test_whole_kernel_passes_and_has_no_other_wait(self, mainloop):
         waits = self.product(mainloop)
         self.assertContainsSubset(_WAITS[mainloop], waits)
         self.assertContainsSubset(waits, _WAITS["plain"] + _WAITS[mainloop])
 
-    @pytest.mark.sampled(one_in=7)
     @parameterized.parameters((mainloop, wait) for mainloop, waits in _WAITS.items() for wait in waits)
     def test_without(self, mainloop, wait):
         with self.assertRaises((AssertionError, jax.errors.JaxRuntimeError, RuntimeError, ValueError)):

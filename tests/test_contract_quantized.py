@@ -69,6 +69,9 @@ class Quantized(QuantizedTest):
     def test_blockwise_with_a_partial_edge_block(self, n):
         self.check_dense(self.operand("fp8_1x128", 70, 328), self.operand("fp8_128x128", n, 328))
 
+    def test_blockwise_with_more_scales_than_a_warp_has_lanes(self):
+        self.check_dense(self.operand("fp8_1x128", 5, 66 * 128), self.operand("fp8_128x128", 136, 66 * 128))
+
     def test_blockwise_groups_start_at_any_row(self):
         x, w = self.operand("fp8_1x128", 150, 256), self.operand("fp8_128x128", 5, 136, 256)
         self.check_grouped(x, w, [1, 69, 0, 5, 70])

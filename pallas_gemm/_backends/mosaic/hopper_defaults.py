@@ -38,8 +38,9 @@ _ROW_INTO_BLOCK = 1.35  # 128 bytes into shared memory.
 _ROW_INTO_CLUSTER = 1.6
 _ROW_OUT_OF_L2 = 0.2  # The chip is limited by power, so these bytes cost time even when they overlap.
 _ELEMENT_OF_EPILOGUE = 0.035
-_FP8_WAIT = 190  # For 64 rows' partial sums, which then take _FP8_COLUMN for each column of the tile.
-_FP8_COLUMN = 0.8
+_FP8_STAGE = 50
+_FP8_WAIT = 100  # For 64 rows' partial sums, which then take _FP8_COLUMN for each column of the tile.
+_FP8_COLUMN = 1.0
 _DECODING_CYCLES = 28  # For one instruction's weights. They add to the instruction's own.
 _DECODING_START = 400  # Cycles, for each stage.
 _LONE_CONSUMER = 1.3  # With no second warp to fill its waits.
@@ -157,7 +158,7 @@ def _multiplying(plan: Plan, height: int) -> float:
     """The nanoseconds that a stage's products take."""
     config = plan.config
     if plan.mainloop == "fp8":
-        return ceil_div(height, LEFT_ROWS) * (_FP8_WAIT + config.tile_n * _FP8_COLUMN)
+        return _FP8_STAGE + ceil_div(height, LEFT_ROWS) * (_FP8_WAIT + config.tile_n * _FP8_COLUMN)
     instructions = config.tile_n / 64 * plan.x_boxes * 4
     if plan.mainloop == "plain":  # A wgmma takes height / 2 cycles, or as long as shared memory needs to feed it.
         return instructions * max(height / 2, 32 + height / 4) * _CYCLE
