@@ -160,7 +160,8 @@ def scale_exponent(amax: jax.Array, format: Format, rounding: Rounding) -> jax.A
     bits = lax.bitcast_convert_type(amax, jnp.int32)
     exponent = (bits >> _MANTISSA_BITS) - format.largest_exponent
     if rounding == "up":
-        exponent += (bits & _MANTISSA) > (int(np.float32(format.largest_value).view(np.int32)) & _MANTISSA)
+        largest = int(np.float32(format.largest_value).view(np.int32))
+        exponent += jnp.int32((bits & _MANTISSA) > (largest & _MANTISSA))
     return jnp.maximum(exponent, 0)
 
 
@@ -191,7 +192,7 @@ def encode_e2m1(scaled: jax.Array) -> jax.Array:
     codes = jnp.signbit(scaled).astype(jnp.uint8) << 3
     for code, (below, above) in enumerate(itertools.pairwise(_E2M1_MAGNITUDES)):
         midpoint = (below + above) / 2
-        codes += magnitude >= midpoint if code % 2 else magnitude > midpoint
+        codes += jnp.uint8(magnitude >= midpoint if code % 2 else magnitude > midpoint)
     return codes
 
 

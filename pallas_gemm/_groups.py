@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import checkify
 
 SKIPPED = -1  # The expert of rows that no product is computed for.
 _INT32_MAX = 2**31 - 1
@@ -145,8 +146,6 @@ def _in_every_entry(size: int, is_batched: Any, holds: jax.Array) -> tuple[jax.A
 
 
 def _check_traced(groups: Groups, rows: int) -> None:
-    from jax.experimental import checkify  # Slow to import.
-
     count = group_count(groups)
     offsets = _raw_offsets(groups, rows)
     starts, ends = offsets[:-1], offsets[1:]

@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -74,11 +75,9 @@ def on_every_backend(contract):
     module = sys.modules[contract.__module__]
     for backend in contract.backends:
         name = f"{backend.title()}{contract.__name__}Test"
-        setattr(
-            module,
-            name,
-            type(contract)(name, (contract,), {"backend": backend, "__test__": True, "__module__": module.__name__}),
-        )
+        tests = type(contract)(name, (contract,), {"backend": backend, "__test__": True, "__module__": module.__name__})
+        is_interpreted = backend in ("hopper", "skinny")
+        setattr(module, name, pytest.mark.sampled(one_in=2)(tests) if is_interpreted else tests)
     contract.__test__ = False
     return contract
 

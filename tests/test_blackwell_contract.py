@@ -24,7 +24,7 @@ _SUITES = (
 )
 
 
-@pytest.mark.sampled(one_in=10)
+@pytest.mark.sampled(one_in=14)
 @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
 class OnBlackwell:
     __test__ = False

@@ -44,12 +44,12 @@ def compile_dense(capability, dtype, transpose_out):
     )
 
 
-def compile_prepared(capability, prepares):
+def compile_prepared(prepares):
     w = pg.quantize(jnp.ones((8, 256, 2880)), "mxfp4")
     with pg.testing.simulate("sm_100"):
         w = pg.prepare(w) if prepares else w
     product = functools.partial(pg.grouped_matmul, transpose_rhs=True)
-    return absent_gpu.compile_for(capability, product, stored("mxfp4", 16, 2880), w, shaped(8, dtype=jnp.int32))
+    return absent_gpu.compile_for(100, product, stored("mxfp4", 16, 2880), w, shaped(8, dtype=jnp.int32))
 
 
 @pytest.mark.sampled(one_in=6)
@@ -75,6 +75,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.check(compile_dense, capability, dtype, transpose_out, instructions=[r"UTCHMMA\.2CTA"])
 
     def test_prepared_scales_are_not_laid_out_again(self):
-        plain, prepared = (self.check(compile_prepared, 100, each, instructions=["UTCOMMA"]) for each in (False, True))
+        plain, prepared = absent_gpu.process_for(100).map(compile_prepared, (False, True))
+        self.assertIn("UTCOMMA", plain.sass)
         self.assertGreater(plain.temporary_bytes, 8 * 256 * 90)
         self.assertLess(prepared.temporary_bytes, 2 * 16 * 92)

@@ -220,3 +220,14 @@ class ArgumentsTest(parameterized.TestCase):
             pg.dequantize(np.ones((2, 32)))
         with self.assertRaisesRegex(TypeError, "dtype: got 'int8'"):
             pg.dequantize(pg.quantize(np.ones((2, 32)), "mxfp4"), "int8")
+
+
+class StrictPromotionTest(parameterized.TestCase):
+    @parameterized.product(format=oracle.FORMATS, scale_rounding=[None, "up", "floor"])
+    def test_changes_nothing(self, format, scale_rounding):
+        def round_trip():
+            return pg.dequantize(pg.quantize(varied(4, 128), format, scale_rounding=scale_rounding))
+
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            strict = round_trip()
+        np.testing.assert_array_equal(strict, round_trip())

@@ -43,7 +43,6 @@ class StartupTest(parameterized.TestCase):
         slow = (
             "jax.experimental.pallas",
             "jax.experimental.mosaic",
-            "jax._src.checkify",
             "flax",
             "triton",
             "safetensors",

@@ -9,6 +9,7 @@ from pallas_gemm._backends.ffi import call, library
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.crossover import why_slow
 from pallas_gemm._backends.ffi.tiling import candidate_configs, config_fault, default_config
+from pallas_gemm._backends.operands import LARGEST_AXIS
 from pallas_gemm._device import Device, current_device, simulated_arch
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import FfiConfig
@@ -16,7 +17,6 @@ from pallas_gemm.configs import FfiConfig
 __all__ = ["build", "candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
 
 # The limits of ffi/product.h and ffi/epilogue.h.
-_LARGEST_AXIS = 2**30
 _MOST = {"planes": 64, "epilogue operands": 16, "epilogue instructions": 256, "epilogue values alive at once": 11}
 
 
@@ -38,7 +38,7 @@ def why_not(problem: Problem, device: Device) -> str | None:
         return f"the result is {problem.out_dtype}, and must be bfloat16, float16 or float32"
     if not isinstance(problem.precision, tuple | None) and problem.precision != lax.DotAlgorithmPreset.F32_F32_F32:
         return "its products are plain float32, and the precision asks for something else"
-    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > _LARGEST_AXIS:
+    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > LARGEST_AXIS:
         return "an axis is longer than 2^30"
     code = assemble(problem)
     arrays = sum(kind in ("array", "per_expert") for kind in problem.operand_kinds)

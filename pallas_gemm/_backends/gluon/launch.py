@@ -22,7 +22,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from pallas_gemm._backends.gluon import kernels
 from pallas_gemm._backends.gluon.limits import blocks
 from pallas_gemm._backends.gluon.plan import Operand, Plan, make_plan
-from pallas_gemm._backends.mosaic.operands import FLOATS
+from pallas_gemm._backends.operands import FLOATS
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import GluonConfig

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.launch import interpreting
-from pallas_gemm._backends.mosaic.operands import ALIGNMENT_BYTES
 from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES
 from pallas_gemm._jax_private import native
 
 _THREADS = 128

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic import fragments, pointwise
-from pallas_gemm._backends.mosaic.operands import gate_and_up_are_interleaved
 from pallas_gemm._backends.mosaic.store import Store, Window
+from pallas_gemm._backends.operands import gate_and_up_are_interleaved
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm._schedule import Tile, ceil_div
 

@@ -2,7 +2,8 @@
 
 import jax
 
-from pallas_gemm._backends.mosaic import crossover, mirror, operands
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import crossover, mirror
 from pallas_gemm._backends.mosaic.gradient import plans
 from pallas_gemm._backends.mosaic.hopper_defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.hopper_plan import Plan

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import operands, tma
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import tma
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
 from pallas_gemm._problem import Arrays

@@ -5,7 +5,7 @@ import re
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
-from pallas_gemm._backends.mosaic.operands import LARGEST_AXIS
+from pallas_gemm._backends.operands import LARGEST_AXIS
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import HopperConfig
 

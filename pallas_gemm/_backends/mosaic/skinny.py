@@ -2,7 +2,8 @@
 
 import jax
 
-from pallas_gemm._backends.mosaic import crossover, operands
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._backends.mosaic.skinny_defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.skinny_plan import Plan
 from pallas_gemm._device import Device

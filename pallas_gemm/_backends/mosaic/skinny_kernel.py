@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import cp_async, epilogue, launch, mma, operands, partial_sums
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import cp_async, epilogue, launch, mma, partial_sums
 from pallas_gemm._backends.mosaic.dependent_launch import DependentLaunch
 from pallas_gemm._backends.mosaic.ring import Ring, barrier_writes
 from pallas_gemm._backends.mosaic.skinny_plan import Plan

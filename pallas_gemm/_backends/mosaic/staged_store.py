@@ -16,10 +16,10 @@ from jaxlib.mlir import ir
 
 from pallas_gemm._backends.mosaic import fragments, ptx, tma
 from pallas_gemm._backends.mosaic.launch import interpreting
-from pallas_gemm._backends.mosaic.operands import ALIGNMENT_BYTES
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import wrap
 from pallas_gemm._backends.mosaic.store import Window, interpret_store, store_element
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES
 from pallas_gemm._jax_private import native
 from pallas_gemm._problem import Problem
 

@@ -16,8 +16,8 @@ from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_stages import Stages
 from pallas_gemm._backends.mosaic.launch import INT, interpreting
-from pallas_gemm._backends.mosaic.operands import ALIGNMENT_BYTES
 from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES
 from pallas_gemm._formats import FORMATS
 from pallas_gemm._jax_private import native
 from pallas_gemm._qarray import QArray

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic.operands import FLOATS, gate_and_up_are_interleaved
+from pallas_gemm._backends.operands import FLOATS, gate_and_up_are_interleaved
 from pallas_gemm._backends.triton import pointwise
 from pallas_gemm._backends.triton.arithmetic import multiply_add, scale_add
 from pallas_gemm._backends.triton.launch import launch

@@ -2,7 +2,8 @@
 
 import jax
 
-from pallas_gemm._backends.mosaic import crossover, operands
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._backends.mosaic.blackwell import limits
 from pallas_gemm._backends.mosaic.blackwell.defaults import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.blackwell.plan import Plan

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic import fragments, launch, operands
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import fragments, launch
 from pallas_gemm._backends.mosaic.blackwell import tensor_core
 from pallas_gemm._backends.mosaic.blackwell.plan import GATED_RUN, Plan
 from pallas_gemm._backends.mosaic.blackwell.stages import Stages

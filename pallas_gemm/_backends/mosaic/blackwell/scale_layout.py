@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_gemm._backends.mosaic import operands
+from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.blackwell.plan import Plan
 from pallas_gemm._problem import Arrays
 from pallas_gemm._qarray import QArray, values_of, with_leaves

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import operands, tma
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import tma
 from pallas_gemm._backends.mosaic.blackwell.pipeline import Pipeline
 from pallas_gemm._backends.mosaic.blackwell.plan import STRIP_WORDS, Plan
 from pallas_gemm._backends.mosaic.blackwell.shapes import LANES

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.mosaic import launch, operands, tma
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import launch, tma
 from pallas_gemm._backends.mosaic.gradient.plans import BOX_COLUMNS
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, SLICES, Spans
 from pallas_gemm._backends.mosaic.lanes import current_lanes

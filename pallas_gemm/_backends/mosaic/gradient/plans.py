@@ -5,7 +5,8 @@ import functools
 
 import jax.numpy as jnp
 
-from pallas_gemm._backends.mosaic import hopper_defaults, hopper_plan, operands
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import hopper_defaults, hopper_plan
 from pallas_gemm._backends.mosaic.blackwell import plan as blackwell_plan
 from pallas_gemm._backends.mosaic.blackwell.shapes import LANES, Side
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH

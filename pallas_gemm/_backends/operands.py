@@ -1,4 +1,4 @@
-"""What the Mosaic kernels need of their arrays, and the copies that provide it where it is lacking."""
+"""What the kernels need of their arrays, and the copies that provide it where it is lacking."""
 
 import dataclasses
 from collections.abc import Sequence
