@@ -76,6 +76,7 @@ class Configs(test_contract_quantized.QuantizedTest):
         *((format, format, Config(**SINGLE, tile_m=48, row_step=16, out_width=16, cluster_n=2)) for format in SCALED),
         ("nvfp4", "nvfp4", Config(tile_m=128, tile_n=512, tile_k=64)),
         ("mxfp8", "mxfp8", Config(tile_m=64, tile_k=256)),
+        ("nvfp4", "nvfp4", Config(tile_m=224, tile_n=512)),  # It fills tensor memory.
         ("bfloat16", "mxfp4", Config(tile_m=192, stages=2)),
         ("bfloat16", "nvfp4", Config(**SINGLE, tile_m=16, row_step=16, out_width=16, cluster_m=2)),
         ("float16", "mxfp8", Config(tile_m=64, tile_n=512, tile_k=64)),
