@@ -16,7 +16,10 @@ def draw(speedups: Mapping[Case, float], par: Mapping[Case, float], device: str,
     families = list(dict.fromkeys(case.family for case in speedups))
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes, places = figure.subplots(), np.arange(len(families))
-    bars = (("pallas_gemm", speedups, -0.2, "tab:blue"), ("the best of XLA, PyTorch, DeepGEMM and tokamax", par, 0.2, "silver"))
+    bars = (
+        ("pallas_gemm", speedups, -0.2, "tab:blue"),
+        ("the best of XLA, PyTorch, DeepGEMM and tokamax", par, 0.2, "silver"),
+    )
     for label, values, shift, color in bars:
         means = [statistics.geometric_mean(values[case] for case in speedups if case.family == f) for f in families]
         axes.bar_label(axes.barh(places + shift, means, 0.4, label=label, color=color), fmt="%.2f", padding=2)

@@ -47,6 +47,8 @@ _COMMON = {
     "memory_bandwidth": 3_350_000_000_000,
 }
 
+_dumps_by_kernels = {}  # jax 0.12 compiles a kernel once in a process, and dumps it only then.
+
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
@@ -105,8 +107,9 @@ def compile_for(capability, function, *args, compiler_options=None):
             return "\n".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))
 
         temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
-        dumps = map(dumped, ("*passes.log", "*.ptx", "*.sass*", "*.ptxas"))
-        return Compiled(compiled.as_text(), temporary_bytes, *dumps)
+        hlo, dumps = compiled.as_text(), [*map(dumped, ("*passes.log", "*.ptx", "*.sass*", "*.ptxas"))]
+        kernels = frozenset(re.findall(r'kernel_hash = "(.*?)", ', hlo))
+        return Compiled(hlo, temporary_bytes, *_dumps_by_kernels.setdefault(kernels, dumps))
 
 
 @functools.cache
