@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from pallas_gemm import _cache
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem
 from pallas_gemm.configs import Config
@@ -23,10 +24,7 @@ class UnreadableCacheError(Exception):
 
 
 def path() -> pathlib.Path:
-    if named := os.environ.get("PALLAS_GEMM_TUNING_FILE"):
-        return pathlib.Path(named)
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return pathlib.Path(os.environ.get("PALLAS_GEMM_CACHE_DIR") or os.path.join(root, "pallas_gemm")) / "tuning.json"
+    return pathlib.Path(os.environ.get("PALLAS_GEMM_TUNING_FILE") or _cache.folder() / "tuning.json")
 
 
 def _device_key(device: Device) -> str:

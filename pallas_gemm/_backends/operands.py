@@ -17,6 +17,7 @@ from pallas_gemm._qarray import QArray, with_leaves
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 LARGEST_AXIS = 2**30  # Coordinates are int32, and tiles reach past an axis's end.
+_PRESETS = {lax.DotAlgorithmPreset.TF32_TF32_F32: True, lax.DotAlgorithmPreset.F32_F32_F32: False}
 
 
 def why_not(problem: Problem) -> str | None:
@@ -24,25 +25,27 @@ def why_not(problem: Problem) -> str | None:
         return f"the result is {problem.out_dtype}, and must be bfloat16, float16 or float32"
     if problem.w_dtype.itemsize > 1 and common_dtype(problem.x_dtype, problem.w_dtype) != problem.w_dtype:
         return f"w is {problem.w_dtype}, which cannot hold the {problem.x_dtype} of x"
-    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > LARGEST_AXIS:
-        return "an axis is longer than 2^30"
-    return None
+    return why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0)
+
+
+def why_too_long(*axes: int) -> str | None:
+    return "an axis is longer than 2^30" if max(axes) > LARGEST_AXIS else None
 
 
 def why_not_on_tensor_cores(problem: Problem) -> str | None:
     """For the kernels that take every type."""
-    if reason := why_not_tf32(problem.precision):
-        return reason
+    if not allows_tf32(problem.precision):
+        return "its float32 products are TensorFloat-32, and the precision asks for something else"
     if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
         return f"8-bit and 4-bit weights are decoded to 16 bits, which cannot hold the {problem.x_dtype} of x"
     return why_not(problem)
 
 
-def why_not_tf32(precision: object) -> str | None:
-    is_pair = isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision
-    if precision is None or is_pair or precision == lax.DotAlgorithmPreset.TF32_TF32_F32:
-        return None
-    return "its float32 products are TensorFloat-32, and the precision asks for something else"
+def allows_tf32(precision: Any) -> bool | None:
+    """None for an algorithm that no kernel has."""
+    if isinstance(precision, tuple):
+        return lax.Precision.HIGHEST not in precision
+    return True if precision is None else _PRESETS.get(precision)
 
 
 def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
@@ -56,10 +59,10 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
     return Arrays(
         x=aligned(_prepared_x(arrays.x, x_dtype)),
         w=tuple(map(aligned, weights)),
-        bias=tuple(_as_float(bias, jnp.float32) for bias in arrays.bias),
+        bias=tuple(as_float(bias, jnp.float32) for bias in arrays.bias),
         operands=jax.tree.map(_as_operand, arrays.operands),
         groups=groups,
-        fill=None if arrays.fill is None else _as_float(arrays.fill, problem.out_dtype),
+        fill=None if arrays.fill is None else as_float(arrays.fill, problem.out_dtype),
     )
 
 
@@ -83,7 +86,7 @@ def aligned(array: Any) -> Any:
     return jnp.pad(array, padding) if any(after for _, after in padding) else array
 
 
-def _as_float(array: jax.Array, dtype: Any) -> jax.Array:
+def as_float(array: jax.Array, dtype: Any) -> jax.Array:
     return array if array.dtype in FLOATS else array.astype(dtype)
 
 

@@ -99,13 +99,17 @@ class Product(Operation):
     def _has_halves(self, parts: Sequence[Any]) -> bool:
         return self.gating == "halves" and len(parts) == 1
 
+    def _splits_of_part(self, part: int, width: int) -> tuple[int, ...]:
+        """The plane splits as one of several runs of `width` columns sees them."""
+        return tuple(min(max(split - part * width, 0), width) for split in self.plane_splits)
+
     def sums(self, arrays: Arrays, multiply: Callable[["Product", Arrays], jax.Array]) -> list[jax.Array]:
         """The float32 product with each `w`, with no bias or epilogue. Rows without an expert are 0."""
         width = self.columns(arrays) // len(arrays.w)
         fill = None if arrays.groups is None else zero_fill(leading_rank(arrays))
         parts = []
         for position, w in enumerate(arrays.w):
-            splits = tuple(min(max(split - position * width, 0), width) for split in self.plane_splits)
+            splits = self._splits_of_part(position, width)
             plain = dataclasses.replace(self.plain(), out_dtype=FLOAT32, plane_splits=splits, transpose_out=False)
             parts.append(multiply(plain, Arrays(arrays.x, (w,), (), (), arrays.groups, fill)))
         return parts
@@ -141,10 +145,7 @@ class Product(Operation):
 
         # Plane splits are static, so each shard of N that meets them differently has a branch.
         width = self.columns(arrays)
-        of_shards = [
-            tuple(min(max(bound - shard * width, 0), width) for bound in self.plane_splits)
-            for shard in range(split.shards("n"))
-        ]
+        of_shards = [self._splits_of_part(shard, width) for shard in range(split.shards("n"))]
         distinct = list(dict.fromkeys(of_shards))
         branches = [functools.partial(run, dataclasses.replace(self, plane_splits=each)) for each in distinct]
         if len(branches) == 1:

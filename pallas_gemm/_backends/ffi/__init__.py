@@ -9,7 +9,7 @@ from pallas_gemm._backends.ffi import call, library
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.crossover import why_slow
 from pallas_gemm._backends.ffi.tiling import candidate_configs, config_fault, default_config
-from pallas_gemm._backends.operands import LARGEST_AXIS
+from pallas_gemm._backends.operands import FLOATS, why_too_long
 from pallas_gemm._device import Device, current_device, simulated_arch
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import FfiConfig
@@ -34,12 +34,12 @@ def why_not(problem: Problem, device: Device) -> str | None:
             return f"it needs a CPU or an NVIDIA GPU from SM70 on, and the device is {each.arch}"
     if os.name != "posix":
         return "it cannot be built on Windows"
-    if problem.out_dtype not in call.FLOATS:
+    if problem.out_dtype not in FLOATS:
         return f"the result is {problem.out_dtype}, and must be bfloat16, float16 or float32"
     if not isinstance(problem.precision, tuple | None) and problem.precision != lax.DotAlgorithmPreset.F32_F32_F32:
         return "its products are plain float32, and the precision asks for something else"
-    if max(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0) > LARGEST_AXIS:
-        return "an axis is longer than 2^30"
+    if reason := why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0):
+        return reason
     code = assemble(problem)
     arrays = sum(kind in ("array", "per_expert") for kind in problem.operand_kinds)
     counts = (len(problem.plane_splits) + 1, arrays, len(code.instructions), code.slots)

@@ -11,11 +11,11 @@ import numpy as np
 from pallas_gemm import _groups
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.library import Library
+from pallas_gemm._backends.operands import as_float
 from pallas_gemm._formats import Format
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import FfiConfig
 
-FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 _GATINGS = (None, "halves", "interleaved")
 
 Role = enum.IntEnum("Role", "X W SCALES GLOBAL_SCALE BIAS OPERAND FILL SIZES OFFSETS IDS ACTIVE", start=0)
@@ -30,18 +30,14 @@ def _factor(role: Role, operand: Any, format: Format | None) -> Iterator[tuple[R
     yield Role.GLOBAL_SCALE, operand.global_scale
 
 
-def _readable(array: Any, otherwise: Any) -> Any:
-    return array if array is None or array.dtype in FLOATS else array.astype(otherwise)
-
-
 def _arguments(problem: Problem, arrays: Arrays) -> Iterator[tuple[Role, Any]]:
     """Each array with its role, and None for one that is absent."""
     yield from _factor(Role.X, arrays.x, problem.x_format)
     for w in arrays.w:
         yield from _factor(Role.W, w, problem.w_format)
-    yield from ((Role.BIAS, _readable(bias, jnp.float32)) for bias in arrays.bias)
+    yield from ((Role.BIAS, as_float(bias, jnp.float32)) for bias in arrays.bias)
     yield from ((Role.OPERAND, operand) for operand in arrays.operands)
-    yield Role.FILL, _readable(arrays.fill, problem.out_dtype)
+    yield Role.FILL, None if arrays.fill is None else as_float(arrays.fill, problem.out_dtype)
     if (groups := arrays.groups) is not None:
         yield from ((Role.SIZES, groups.sizes), (Role.OFFSETS, groups.offsets))
         yield from ((Role.IDS, groups.expert_ids), (Role.ACTIVE, groups.num_active))

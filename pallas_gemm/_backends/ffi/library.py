@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import jax
 import jaxlib
 
+from pallas_gemm import _cache
 from pallas_gemm._backends.ffi import compilers
 
 _BUILD_SECONDS = 600
@@ -51,8 +52,7 @@ def load(arch: str) -> Library | str:
 
 
 def cache_folder() -> pathlib.Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return pathlib.Path(os.environ.get("PALLAS_GEMM_CACHE_DIR") or os.path.join(root, "pallas_gemm")) / "ffi"
+    return _cache.folder() / "ffi"
 
 
 def _file_name(arch: str) -> str:

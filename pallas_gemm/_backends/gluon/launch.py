@@ -22,7 +22,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from pallas_gemm._backends.gluon import kernels
 from pallas_gemm._backends.gluon.limits import blocks
 from pallas_gemm._backends.gluon.plan import Operand, Plan, make_plan
-from pallas_gemm._backends.operands import FLOATS
+from pallas_gemm._backends.operands import as_float
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import GluonConfig
@@ -72,7 +72,7 @@ def run(problem: Problem, arrays: Arrays, config: GluonConfig, device: Device) -
     plan = make_plan(problem, config, device, biases=sum(map(len, arrays.bias)))
     x, w = _padded(arrays.x.reshape(problem.batch, problem.m, problem.k), plan.a), _padded(arrays.w[0], plan.b)
     [bias] = arrays.bias or [x]  # Without a bias, the kernel ignores that argument.
-    inputs = x, w, bias if bias.dtype in FLOATS else bias.astype(jnp.float32)
+    inputs = x, w, as_float(bias, jnp.float32)
     kernel = kernels.pallas_gemm_roles if config.a_warps else kernels.pallas_gemm_ping_pong
     handle = gluon.jit(kernel.fn)
     handle._jT_kernel_cache = _Handover(

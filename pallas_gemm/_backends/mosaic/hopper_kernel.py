@@ -20,8 +20,8 @@ from pallas_gemm._backends.mosaic.fp8_mainloop import Fp8Mainloop
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import CONSUMERS, Plan
 from pallas_gemm._backends.mosaic.hopper_stages import Buffers, Stages
-from pallas_gemm._backends.mosaic.lanes import current_lanes
 from pallas_gemm._backends.mosaic.mainloop import Mainloop, Step
+from pallas_gemm._backends.mosaic.persistent import cluster_count, for_each_tile
 from pallas_gemm._backends.mosaic.plain_mainloop import PlainMainloop
 from pallas_gemm._backends.mosaic.ring import Ring, TileQueue, barrier_writes
 from pallas_gemm._backends.mosaic.staged_store import StagedStore
@@ -30,7 +30,6 @@ from pallas_gemm._groups import SKIPPED
 from pallas_gemm._problem import Arrays
 from pallas_gemm._schedule import Schedule, Tile
 
-_SIMULATED_CLUSTERS = 2  # Few, so that each is dealt several tiles even in a small test.
 _MAINLOOPS: dict[str, type[Mainloop]] = {"plain": PlainMainloop, "fp8": Fp8Mainloop, "decoding": DecodingMainloop}
 
 
@@ -44,8 +43,7 @@ class _Scratch(NamedTuple):
 def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
     """`arrays` come from `operands.prepared`."""
     schedule = plan.schedule(fills=arrays.fill is not None)
-    clusters = _SIMULATED_CLUSTERS if device.simulated else device.cores // plan.cluster_size
-    clusters = min(clusters, schedule.most_tiles)
+    clusters = cluster_count(schedule, plan.cluster_size, device)
 
     def body(refs: Arrays, out: Any, scratch: _Scratch) -> None:
         launch.declare_accumulators(_MAINLOOPS[plan.mainloop].registers(plan))
@@ -92,16 +90,8 @@ class _Block:
     scratch: _Scratch
 
     def deal(self) -> None:
-        dealt = self.schedule.walk(
-            self.scratch.tiles.push,
-            jnp.int32(0),
-            cluster=lax.axis_index(launch.CLUSTER_AXIS),
-            clusters=self.clusters,
-            rank=lax.axis_index(launch.RANK_AXIS),
-            groups=self.refs.groups,
-            lanes=current_lanes(),
-        )
-        self.scratch.tiles.close(dealt)
+        tiles, rank = self.scratch.tiles, lax.axis_index(launch.RANK_AXIS)
+        tiles.close(for_each_tile(self.schedule, self.clusters, rank, tiles.push, jnp.int32(0), self.refs.groups))
 
     def _for_height(self, tile: Tile, action: Any) -> Any:
         """Calls `action` with the tile's height as a constant, which is what wgmma needs."""

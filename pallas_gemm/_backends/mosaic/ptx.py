@@ -241,12 +241,14 @@ def store_shared_floats(address: Int, values: Sequence[ir.Value]) -> None:
     asm(f"st.shared{suffix} [$0], {operands};", address, *values)
 
 
+def in_block(address: Int, rank: Int) -> Int:
+    """The same place in the shared memory of block `rank` of the cluster."""
+    return Int(asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, returns=integer_type(), pure=True))
+
+
 def send_floats(address: Int, values: Sequence[ir.Value], barrier: Int, rank: Int) -> None:
     """Stores into block `rank` of the cluster, and counts the bytes on that block's barrier."""
-    address, barrier = (
-        asm("mapa.shared::cluster.u32 $0, $1, $2;", own, rank, returns=integer_type(), pure=True)
-        for own in (address, barrier)
-    )
+    address, barrier = in_block(address, rank), in_block(barrier, rank)
     suffix, operands = _floats(2, len(values))
     asm(
         f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{suffix} [$0], {operands}, [$1];",

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
+from pallas_gemm._backends.operands import allows_tf32, why_too_long
 from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config
 from pallas_gemm._backends.triton.plan import (
     Plan,
-    allows_tf32,
     instruction_dtype,
     most_blocks,
     multiplies_on_cuda_cores,
@@ -41,9 +41,7 @@ def _why_no_kernel(device: Device, precision: Any, *axes: int) -> str | None:
         return f"it needs AMD {', '.join(_AMD_ARCHS)} or NVIDIA SM80 or later, and the device is {device.arch}"
     if allows_tf32(precision) is None:
         return f"its float32 products are TensorFloat-32 or exact, and the precision is {precision}"
-    if max(axes) > 2**30:  # Coordinates are int32, and tiles reach past an axis's end.
-        return "an axis is longer than 2^30"
-    return None
+    return why_too_long(*axes)
 
 
 def why_not(problem: Problem, device: Device) -> str | None:

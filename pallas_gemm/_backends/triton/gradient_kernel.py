@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm import _groups
+from pallas_gemm._backends.operands import allows_tf32
 from pallas_gemm._backends.triton.arithmetic import multiply_add
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load, store
-from pallas_gemm._backends.triton.plan import allows_tf32, chiplets
+from pallas_gemm._backends.triton.plan import chiplets
 from pallas_gemm._backends.triton.tiles import spread_over_chiplets
 from pallas_gemm._device import Device
 from pallas_gemm._groups import Groups

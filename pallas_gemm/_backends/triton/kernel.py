@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.operands import FLOATS, gate_and_up_are_interleaved
+from pallas_gemm._backends.operands import FLOATS, allows_tf32, as_float, gate_and_up_are_interleaved
 from pallas_gemm._backends.triton import pointwise
 from pallas_gemm._backends.triton.arithmetic import multiply_add, scale_add
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load_side, store
 from pallas_gemm._backends.triton.operands import Strip
-from pallas_gemm._backends.triton.plan import FNUZ, Plan, allows_tf32, chiplets
+from pallas_gemm._backends.triton.plan import FNUZ, Plan, chiplets
 from pallas_gemm._backends.triton.tiles import find_tile, spread_over_chiplets
 from pallas_gemm._groups import SKIPPED
 from pallas_gemm._problem import Arrays
@@ -57,7 +57,7 @@ def _prepared(arrays: Arrays, out_dtype: Any) -> Arrays:
         groups = dataclasses.replace(groups, num_active=groups.num_active.reshape(1))
     if fill is not None and fill.dtype not in FLOATS:
         fill = fill.astype(out_dtype).astype(jnp.float32)
-    biases = tuple(bias if bias.dtype in FLOATS else bias.astype(jnp.float32) for bias in arrays.bias)
+    biases = tuple(as_float(bias, jnp.float32) for bias in arrays.bias)
     return arrays._replace(bias=biases, groups=groups, fill=fill)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
+from pallas_gemm._backends.operands import allows_tf32
 from pallas_gemm._device import Device
 from pallas_gemm._formats import E4M3, UINT8, Format
 from pallas_gemm._problem import Problem
@@ -19,14 +19,6 @@ from pallas_gemm.configs import TritonConfig
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
 FNUZ = np.dtype(jnp.float8_e4m3fnuz)
 _SIZES = (16, 32, 64, 128, 256)
-_PRESETS = {lax.DotAlgorithmPreset.TF32_TF32_F32: True, lax.DotAlgorithmPreset.F32_F32_F32: False}
-
-
-def allows_tf32(precision: Any) -> bool | None:
-    """None for an algorithm that the kernel does not have."""
-    if isinstance(precision, tuple):
-        return lax.Precision.HIGHEST not in precision
-    return True if precision is None else _PRESETS.get(precision)
 
 
 def multiplies_on_cuda_cores(precision: Any, dtype: np.dtype, device: Device) -> bool:

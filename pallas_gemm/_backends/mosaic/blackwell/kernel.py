@@ -23,14 +23,12 @@ from pallas_gemm._backends.mosaic.blackwell.plan import Plan
 from pallas_gemm._backends.mosaic.blackwell.promotion import Promotion
 from pallas_gemm._backends.mosaic.blackwell.stages import Stages, Strips, box_count
 from pallas_gemm._backends.mosaic.blackwell.tensor_core import Memory
-from pallas_gemm._backends.mosaic.lanes import current_lanes
+from pallas_gemm._backends.mosaic.persistent import cluster_count, for_each_tile
 from pallas_gemm._backends.mosaic.ring import TileQueue
 from pallas_gemm._device import Device
 from pallas_gemm._groups import SKIPPED
 from pallas_gemm._problem import Arrays
 from pallas_gemm._schedule import Schedule, Tile, quotient
-
-_SIMULATED_CLUSTERS = 2  # Few, so that each is dealt several tiles even in a small test.
 
 
 class _Scratch(NamedTuple):
@@ -44,8 +42,7 @@ class _Scratch(NamedTuple):
 def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
     """`arrays` come from `scale_layout.prepared`."""
     schedule, consumers = plan.schedule(fills=arrays.fill is not None), plan.rings.finishers + plan.rings.feeders
-    clusters = _SIMULATED_CLUSTERS if device.simulated else device.cores // plan.cluster_size
-    clusters = min(clusters, schedule.most_tiles)
+    clusters = cluster_count(schedule, plan.cluster_size, device)
 
     def body(refs: Arrays, out: Any, scratch: _Scratch) -> None:
         pipeline = Pipeline(plan.rings, plan.products, scratch.barriers, scratch.memory)
@@ -89,16 +86,8 @@ class _Block:
 
     def deal(self) -> None:
         """Both blocks of a pair work out the same tiles."""
-        dealt = self.schedule.walk(
-            self.scratch.tiles.push,
-            jnp.int32(0),
-            cluster=lax.axis_index(launch.CLUSTER_AXIS),
-            clusters=self.clusters,
-            rank=quotient(lax.axis_index(launch.RANK_AXIS), self.plan.ctas),
-            groups=self.refs.groups,
-            lanes=current_lanes(),
-        )
-        self.scratch.tiles.close(dealt)
+        tiles, rank = self.scratch.tiles, quotient(lax.axis_index(launch.RANK_AXIS), self.plan.ctas)
+        tiles.close(for_each_tile(self.schedule, self.clusters, rank, tiles.push, jnp.int32(0), self.refs.groups))
 
     def _for_each[C](
         self,
@@ -146,13 +135,13 @@ class _Block:
         return width
 
     def issue(self) -> None:
-        def for_each_tile(visit: Callable[[Any, Any, Position], Position]) -> Position:
+        def for_each(visit: Callable[[Any, Any, Position], Position]) -> Position:
             def product(stages: Stages, position: Position) -> Position:
                 return visit(self.plan.steps, self._width(stages.tile), position)
 
             return self._for_each(product, Position.start(), as_warp=True)
 
-        self.pipeline.issue(for_each_tile)
+        self.pipeline.issue(for_each)
 
     def consume(self, consumer: Any) -> None:
         finishers = self.plan.rings.finishers

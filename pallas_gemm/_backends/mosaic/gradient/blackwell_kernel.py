@@ -15,8 +15,9 @@ from pallas_gemm._backends.mosaic.blackwell.pipeline import Barriers, Pipeline, 
 from pallas_gemm._backends.mosaic.blackwell.plan import Plan
 from pallas_gemm._backends.mosaic.blackwell.stages import Stages, Strips
 from pallas_gemm._backends.mosaic.blackwell.tensor_core import Memory
-from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share, cluster_count, for_each_tile
+from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share
 from pallas_gemm._backends.mosaic.gradient.plans import BOX_COLUMNS
+from pallas_gemm._backends.mosaic.persistent import cluster_count, for_each_tile
 from pallas_gemm._device import Device
 from pallas_gemm._schedule import Schedule, Tile
 

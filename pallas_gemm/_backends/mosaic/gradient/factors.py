@@ -1,6 +1,5 @@
 """What both chips' kernels do with the factors: walk an expert's rows a stage at a time, and load them."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,9 +15,7 @@ from pallas_gemm._backends.mosaic.ring import Ring
 from pallas_gemm._device import Device
 from pallas_gemm._groups import Groups
 from pallas_gemm._problem import Arrays
-from pallas_gemm._schedule import Schedule, Tile, ceil_div
-
-_SIMULATED_CLUSTERS = 2  # Few, so that each is dealt several tiles even in a small test.
+from pallas_gemm._schedule import Tile, ceil_div
 
 
 class Share(NamedTuple):
@@ -108,15 +105,3 @@ def _with_last_stages(factor: jax.Array, spans: Spans) -> jax.Array:
     is_own = back <= spans.rows[:, None] % DEPTH
     stages = jnp.where(is_own[..., None], factor[spans.ends[:, None] - back], jnp.zeros((), factor.dtype))
     return jnp.concatenate([factor, stages.reshape(-1, factor.shape[1])])
-
-
-def cluster_count(schedule: Schedule, cluster_size: int, device: Device) -> int:
-    return min(_SIMULATED_CLUSTERS if device.simulated else device.cores // cluster_size, schedule.most_tiles)
-
-
-def for_each_tile[C](schedule: Schedule, clusters: int, rank: Any, visit: Callable[[Tile, C], C], carry: C) -> C:
-    """Every expert has the same tiles, so each role works them out for itself, with no queue."""
-    cluster = lax.axis_index(launch.CLUSTER_AXIS)
-    return schedule.walk(
-        visit, carry, cluster=cluster, clusters=clusters, rank=rank, groups=None, lanes=current_lanes()
-    )

@@ -14,11 +14,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_gemm._backends.mosaic import fragments, launch, ptx, tma, wgmma
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
-from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share, cluster_count, for_each_tile
+from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share
 from pallas_gemm._backends.mosaic.gradient.plans import BOX_COLUMNS
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, SLICE, SLICES
 from pallas_gemm._backends.mosaic.hopper_plan import CONSUMERS, Plan
 from pallas_gemm._backends.mosaic.hopper_stages import Buffers
+from pallas_gemm._backends.mosaic.persistent import cluster_count, for_each_tile
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import Ring, barrier_writes
 from pallas_gemm._backends.mosaic.staged_store import StagedStore
@@ -75,6 +76,7 @@ class _Block:
     scratch: _Scratch
 
     def _for_each[C](self, visit: Callable[[Tile, C], C], carry: C) -> C:
+        """Every expert has the same tiles, so each role works them out for itself, with no queue."""
         return for_each_tile(self.schedule, self.clusters, lax.axis_index(launch.RANK_AXIS), visit, carry)
 
     def _lane(self, tiles: Any) -> Any:

@@ -40,9 +40,7 @@ def as_product(problem: WeightGradient) -> Problem:
 def why_not(problem: WeightGradient) -> str | None:
     if problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the factors of the gradient are {problem.dtype}, and it transposes only bfloat16 and float16"
-    if max(problem.m, problem.groups) > operands.LARGEST_AXIS:
-        return "an axis is longer than 2^30"
-    return operands.why_not(as_product(problem))
+    return operands.why_too_long(problem.m, problem.groups) or operands.why_not(as_product(problem))
 
 
 def for_hopper(problem: WeightGradient, device: Device) -> hopper_plan.Plan:
