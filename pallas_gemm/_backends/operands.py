@@ -67,9 +67,8 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
 
 
 def _prepared_x(x: Any, dtype: np.dtype) -> Any:
-    """If it stays quantized, its scales become `[planes, blocks of K, rows]`, so that a tile's strip is one run."""
     if isinstance(x, QArray) and dtype.itemsize == 1:
-        return with_leaves(x, scales=aligned(x.scales.astype(jnp.float32).transpose(1, 2, 0)))
+        return with_leaves(x, scales=x.scales.astype(jnp.float32))
     return as_plain(x, dtype)
 
 

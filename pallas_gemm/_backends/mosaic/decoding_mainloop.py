@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ class DecodingMainloop:
     """Its state is the sums, and the bits of the coming step's scales."""
 
     stages: Stages
+    waits_ahead: ClassVar[bool] = False
 
     @staticmethod
     def registers(plan: Plan) -> int:

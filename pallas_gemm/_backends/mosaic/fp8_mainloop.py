@@ -7,26 +7,30 @@ on the right it would need one for every second accumulator.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_gemm._backends.mosaic import ptx, tma, weight_scales, wgmma
+from pallas_gemm._backends.mosaic.fp8_scales import ScaleBits, ScaleRing
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS, Plan
 from pallas_gemm._backends.mosaic.hopper_stages import Stages
-from pallas_gemm._backends.mosaic.launch import INT, gather_warps, interpreting
+from pallas_gemm._backends.mosaic.launch import INT, interpreting
 from pallas_gemm._backends.mosaic.mainloop import Step
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._jax_private import native
-from pallas_gemm._schedule import LANES
 
 _FRAGMENT = LEFT_ROWS * COLUMNS // 128  # Registers of a thread.
+
+
+class _State(NamedTuple):
+    sums: Any  # In the interpreter.
+    line: Any  # Of the coming step's scales in their ring, if there are any.
+    scales: ScaleBits | None  # The coming step's, on the device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Fp8Mainloop:
     """The accumulators are the partial sums of 64 rows, then the totals of each 64 rows."""
 
     stages: Stages
+    waits_ahead: ClassVar[bool] = True
 
     @staticmethod
     def registers(plan: Plan) -> int:
@@ -43,58 +48,36 @@ class Fp8Mainloop:
         first = ((1 + top // LEFT_ROWS) * self.stages.plan.blocks + block) * _FRAGMENT
         return range(first, first + _FRAGMENT)
 
-    def _held_scales(self, step: Any) -> Any:
-        """A block's columns share a scale, so each lane holds that of one of the next 32 steps."""
-        return weight_scales.load(
-            self.stages, step, lambda: [(Int.of(0), ptx.steady_thread_in_warpgroup() % LANES)], count=1
-        )
-
-    def _w_scales(self, held: Any, step: Any) -> tuple[Any, Any]:
-        """This step's scales, and those to hold after it. A load in each step would often miss the cache."""
-
-        def emit(_: Any, held: Any, step: Any) -> Any:
-            return [[Int(ptx.shuffle("idx", Int.of(bits).value, Int.of(step))).as_scalar() for bits in b] for b in held]
-
-        own = native(emit, held, step, results=jax.tree.map(lambda _: INT, held))
-        if self.stages.plan.steps <= LANES:
-            return own, held
-        return own, lax.cond((step + 1) & (LANES - 1) == 0, lambda: self._held_scales(step + 1), lambda: held)
-
-    def _x_scales(self, step: Step) -> list[list[Any]]:
-        """For each 64 rows, those of a thread's two. Loaded later, they would hold up the products that follow."""
-        stages, tops = self.stages, range(0, step.rows, LEFT_ROWS)
-        if stages.buffers.x_scales is None:
-            return [[] for _ in tops]
-
-        def emit(_: Any, strips: Any, first: Any) -> Any:
-            thread = ptx.steady_thread_in_warpgroup()
-            own = Int.of(strips) + (Int.of(first) + thread // 32 * 16 + thread % 32 // 4) * 4
-            return [[Int(ptx.load_shared(own + 4 * (top + down), 32)).as_scalar() for down in (0, 8)] for top in tops]
-
-        first = step.slot * stages.plan.x_scales + stages.first_x_scale
-        return native(emit, stages.buffers.x_scales, first, results=[[INT, INT] for _ in tops])
-
-    def start(self) -> Any:
-        plan = self.stages.plan
+    def start(self) -> _State:
+        plan, ring = self.stages.plan, ScaleRing(self.stages)
+        line = ring.line(0) if plan.scale_ring else None
         if interpreting():
-            return wgmma.Accumulators.of(plan).unset()
+            return _State(wgmma.Accumulators.of(plan).unset(), line, None)
+        scales = ring.read(line, 0, plan.tallest) if plan.scale_ring else None
         native(lambda _: ptx.zero_accumulators(range(self._totals(0, 0).start, self.registers(plan))))
-        return self._held_scales(0)
+        return _State((), line, scales)
 
-    def multiply(self, state: Any, step: Step) -> Any:
+    def multiply(self, state: _State, step: Step) -> _State:
+        """The other consumer covers only a short gap between our products, so all else is done while they run."""
+        stages, (w, x, _), ring = self.stages, self.stages.buffers, ScaleRing(self.stages)
+        line, coming = None if state.line is None else ring.after(state.line), state.scales
         if interpreting():
             step.release_previous()
-            return self._interpret(state, step)
-        stages, (w, x, _) = self.stages, self.stages.buffers
-        for top in range(0, step.rows, LEFT_ROWS):
+            step.wait_for_next()
+            return _State(self._interpret(state, step), line, None)
+        for turn, top in enumerate(range(0, step.rows, LEFT_ROWS)):
             native(self._emit_products, w, stages.w_row(step.slot), x, stages.x_row(step.slot) + top)
-            if top == 0:  # While the products run.
-                gather_warps()  # Each reads its own scales of x.
+            if top == 0:
                 step.release_previous()
-                w_scales, state = self._w_scales(state, step.index)
-                x_scales = self._x_scales(step)
-            native(functools.partial(self._emit_promotion, top), x_scales[top // LEFT_ROWS], w_scales)
-        return state
+            scales = ScaleBits([], []) if state.scales is None else state.scales
+            factors = native(self._emit_factors, scales.x[turn : turn + 1], scales.w, results=self._factor_shapes)
+            if top + LEFT_ROWS >= step.rows:
+                step.wait_for_next()
+                if coming is not None:  # After the last step they are rubbish, and unused.
+                    read = ring.read(line, step.index + 1, step.rows)
+                    coming = read._replace(x=read.x + coming.x[len(read.x) :])
+            native(functools.partial(self._emit_promotion, top), factors)
+        return _State((), line, coming)
 
     def _emit_products(self, _: Any, w: Any, w_row: Any, x: Any, x_row: Any) -> None:
         plan = self.stages.plan
@@ -102,34 +85,38 @@ class Fp8Mainloop:
         kinds = wgmma.kind_of(plan.x_dtype), wgmma.kind_of(plan.problem.w_dtype)
         ptx.wgmma_group([range(plan.blocks * _FRAGMENT)], kinds, left, right, accumulate=Int.of(0))
 
-    def _emit_promotion(self, top: int, _: Any, x_bits: Any, w_bits: Any) -> None:
+    @property
+    def _factor_shapes(self) -> list[list[Any]]:
+        return [[INT, INT] for _ in range(self.stages.plan.blocks)]
+
+    def _emit_factors(self, _: Any, x_bits: Any, w_bits: Any) -> list[list[Any]]:
+        """For each block, the bits of what multiplies the sums of a thread's two rows."""
         one = ptx.constant(ir.F32Type.get(), 1.0)
-        of_rows = [Int.of(bits).as_float() for bits in x_bits] or [one, one]
-        of_blocks = [
-            weight_scales.as_float(self.stages.source(block), Int.of(bits[0])) if bits else one
-            for block, bits in enumerate(w_bits)
+        of_rows = [Int.of(bits).as_float() for pair in x_bits for bits in pair] or [one, one]
+        of_blocks = [weight_scales.as_float(self.stages.source(at), Int.of(bits)) for at, bits in enumerate(w_bits)]
+        return [
+            [Int.bits_of(arith.mulf(of_row, of_block)).as_scalar() for of_row in of_rows]
+            for of_block in of_blocks or [one] * self.stages.plan.blocks
         ]
-        scales = [[arith.mulf(of_row, of_block) for of_row in of_rows] for of_block in of_blocks]
+
+    def _emit_promotion(self, top: int, _: Any, factors: Any) -> None:
         ptx.wgmma_wait(0)
-        for block, (upper, lower) in enumerate(scales):
+        for block, pair in enumerate(factors):
+            upper, lower = (Int.of(bits).as_float() for bits in pair)
             partial = range(block * _FRAGMENT, (block + 1) * _FRAGMENT)
             ptx.add_scaled_accumulators(self._totals(block, top), partial, [upper, upper, lower, lower])
 
-    def _interpret(self, sums: Any, step: Step) -> Any:
-        stages, plan, (w, x, x_scales) = self.stages, self.stages.plan, self.stages.buffers
-        scales: Any = 1.0
-        if x_scales is not None:
-            scales = x_scales[step.slot, pl.ds(stages.first_x_scale, step.rows)][None]
-        if plan.problem.w_format:
-            firsts = [weight_scales.interpret_load(stages, block, step.index)[0] for block in range(plan.blocks)]
-            scales *= jnp.repeat(jnp.stack(firsts).astype(jnp.float32), COLUMNS, axis=0)
+    def _interpret(self, state: _State, step: Step) -> Any:
+        stages, plan, (w, x, _) = self.stages, self.stages.plan, self.stages.buffers
+        scales = 1.0 if state.line is None else ScaleRing(stages).interpret_read(state.line, step.rows)
         weights = w[pl.ds(stages.w_row(step.slot), plan.blocks * COLUMNS)]
-        return wgmma.interpret_product(sums, weights, x[pl.ds(stages.x_row(step.slot), step.rows)], step.index, scales)
+        rows = x[pl.ds(stages.x_row(step.slot), step.rows)]
+        return wgmma.interpret_product(state.sums, weights, rows, step.index, scales)
 
     def finish(self) -> None:
-        gather_warps()
+        """Every step has waited for its own products."""
 
-    def reader(self, state: Any) -> Callable[[int, int, int], jax.Array]:
+    def reader(self, state: _State) -> Callable[[int, int, int], jax.Array]:
         if interpreting():
-            return functools.partial(wgmma.Accumulators.of(self.stages.plan).read, state)
+            return functools.partial(wgmma.Accumulators.of(self.stages.plan).read, state.sums)
         return lambda block, top, rows: wgmma.read_fragment(self._totals(block, top))

@@ -28,7 +28,13 @@ _WIDE = HopperConfig(tile_m=128, tile_n=256, pingpong=False)
 _TALL = HopperConfig(tile_m=192, tile_n=128, pingpong=False)
 _SHAPES = {
     "plain": _PLAIN_SHAPES,
-    "fp8": (dataclasses.replace(_WIDE, cluster_m=2), _WIDE, _TALL, HopperConfig(tile_m=64), _NARROW),
+    "fp8": (
+        *(dataclasses.replace(_WIDE, **{axis: 2}) for axis in ("cluster_m", "cluster_n")),
+        _WIDE,
+        _TALL,
+        HopperConfig(tile_m=64),
+        _NARROW,
+    ),
     "decoding": (_WIDE, dataclasses.replace(_TALL, tile_m=224), _TALL, _NARROW),
 }
 

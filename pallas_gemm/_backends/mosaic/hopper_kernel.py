@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_gemm._backends.mosaic import epilogue, fragments, launch, tma, weight_scales
 from pallas_gemm._backends.mosaic.decoding_mainloop import DecodingMainloop
 from pallas_gemm._backends.mosaic.fp8_mainloop import Fp8Mainloop
+from pallas_gemm._backends.mosaic.fp8_scales import ScaleRing
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import CONSUMERS, Plan
 from pallas_gemm._backends.mosaic.hopper_stages import Buffers, Stages
@@ -71,7 +72,7 @@ def _scratch(plan: Plan) -> _Scratch:
         out=plgpu.SMEM((CONSUMERS, plan.store_buffers, *out_tile), plan.problem.out_dtype),
         stages=Ring.scratch(
             plan.stages,
-            writes=barrier_writes(config.tile_n // plan.w_box_rows + plan.x_boxes + bool(plan.x_scales)),
+            writes=barrier_writes(config.tile_n // plan.w_box_rows + plan.x_boxes),
             readers=1 if config.pingpong else CONSUMERS,
             lanes=CONSUMERS if config.pingpong else 1,
             shared=True,
@@ -107,19 +108,24 @@ class _Block:
 
     def produce(self) -> None:
         plan, ring = self.plan, self.scratch.stages
+        prefetches = plan.mainloop == "decoding" and plan.problem.w_format is not None
 
         def load_tile(tile: Tile, products: Any) -> Any:
-            stages = Stages(plan, self.refs, self.scratch.buffers, tile)
+            stages = Stages(plan, self.refs, self.scratch.buffers, tile, products)
+            scales = ScaleRing(stages)
             first, height_index = products * plan.steps, self.schedule.height_index(tile)
 
             def step(index: Any, slot: Any) -> Any:
+                full = ring.full, ring.full_index(slot, self._lane(products))
+                has_scales = plan.scale_ring is not None and scales.starts_chunk(index)
+                pl.when(has_scales)(lambda: scales.copy(index))  # While it would only wait.
                 ring.wait_until_empty(slot, first + index)
-                boxes = stages.boxes(self.schedule.heights, height_index, slot, index)
-                tma.load(boxes, ring.full, ring.full_index(slot, self._lane(products)))
+                pl.when(has_scales)(lambda: scales.land_with(*full))
+                tma.load(stages.boxes(self.schedule.heights, height_index, slot, index), *full)
                 return ring.after(slot)
 
             def product() -> Any:
-                for offset in range(0, plan.config.tile_n if plan.problem.w_format else 0, plan.w_box_rows):
+                for offset in range(0, plan.config.tile_n if prefetches else 0, plan.w_box_rows):
                     w, column = stages.weights(offset)
                     weight_scales.prefetch(w, tile.expert, column, plan.w_box_rows)
                 launch.plain_loop(plan.steps, step, ring.slot(first))
@@ -166,8 +172,11 @@ class _Block:
         """Runs the mainloop over this consumer's columns, and returns what reads the sums."""
         plan, ring, first = self.plan, self.scratch.stages, products * self.plan.steps
         own_w_row = 0 if plan.config.pingpong else consumer * (plan.blocks * COLUMNS)
-        mainloop = _MAINLOOPS[plan.mainloop](Stages(plan, self.refs, self.scratch.buffers, tile, own_w_row))
-        start = mainloop.start(), ring.slot(first), ring.slot(first)
+        mainloop = _MAINLOOPS[plan.mainloop](Stages(plan, self.refs, self.scratch.buffers, tile, products, own_w_row))
+        lane, first_slot = self._lane(products), ring.slot(first)
+        if mainloop.waits_ahead:
+            ring.wait_until_full(first_slot, lane)
+        start = mainloop.start(), first_slot, first_slot
 
         def loop(height: int) -> Any:
             def step(index: Any, carry: Any) -> Any:
@@ -176,8 +185,13 @@ class _Block:
                 def release_previous() -> None:
                     pl.when(index > 0)(lambda: ring.release(previous))
 
-                ring.wait_until_full(slot, self._lane(products))
-                return mainloop.multiply(state, Step(index, slot, height, release_previous)), slot, ring.after(slot)
+                def wait_for_next() -> None:
+                    pl.when(index < plan.steps - 1)(lambda: ring.wait_until_full(ring.after(slot), lane))
+
+                if not mainloop.waits_ahead:
+                    ring.wait_until_full(slot, lane)
+                state = mainloop.multiply(state, Step(index, slot, height, release_previous, wait_for_next))
+                return state, slot, ring.after(slot)
 
             state, _, _ = launch.plain_loop(plan.steps, step, start)
             mainloop.finish()

@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
+from pallas_gemm._backends.mosaic.fp8_scale_plan import CHUNK_STEPS, ScaleRingPlan
 from pallas_gemm._problem import Problem
 from pallas_gemm._schedule import Schedule, ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
@@ -78,10 +79,20 @@ class Plan:
     def x_boxes(self) -> int:
         return self.depth * self.x_dtype.itemsize // _ROW_BYTES
 
+    def _scale_ring(self, stages: int, chunk_steps: int) -> ScaleRingPlan | None:
+        problem = self.problem
+        if self.mainloop != "fp8" or not (problem.x_format or problem.w_format):
+            return None
+        return ScaleRingPlan(self.config.tile_m if problem.x_format else 0, self.steps, stages, chunk_steps)
+
+    @functools.cached_property
+    def _chunk_steps(self) -> int:
+        """The longest that leave room for the stores."""
+        return next(size for size in CHUNK_STEPS if self._room_beside(self.stages, size) >= self._fewest_store_bytes)
+
     @property
-    def x_scales(self) -> int:
-        """In a stage: whole lines, with room for a tile that starts inside a unit."""
-        return self.config.tile_m + _ROW_BYTES // 4 if self.mainloop == "fp8" and self.problem.x_format else 0
+    def scale_ring(self) -> ScaleRingPlan | None:
+        return self._scale_ring(self.stages, self._chunk_steps)
 
     @functools.cached_property
     def tallest(self) -> int:
@@ -135,9 +146,14 @@ class Plan:
         """One buffer for each consumer."""
         return CONSUMERS * rows * _COLUMNS * self.problem.out_dtype.itemsize
 
-    def _room_beside(self, stages: int) -> int:
+    def _room_beside(self, stages: int, chunk_steps: int = 1) -> int:
         operands = (self.config.tile_m * self.x_boxes * _ROW_BYTES + self.config.tile_n * self.w_row_bytes) * stages
-        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands - round_up(stages * self.x_scales * 4, 1024)
+        scales = self._scale_ring(stages, chunk_steps)
+        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands - (scales.bytes if scales else 0)
+
+    @property
+    def _fewest_store_bytes(self) -> int:
+        return self._buffer_pair_bytes(self._fewest_store_rows) * (1 if self.mainloop == "fp8" else 2)
 
     @property
     def store_rows(self) -> int:
@@ -157,8 +173,7 @@ class Plan:
 
     @property
     def most_stages(self) -> int:
-        buffers = self._buffer_pair_bytes(self._fewest_store_rows) * (1 if self.mainloop == "fp8" else 2)
-        return sum(self._room_beside(stages) >= buffers for stages in range(1, _MOST_STAGES + 1))
+        return sum(self._room_beside(stages) >= self._fewest_store_bytes for stages in range(1, _MOST_STAGES + 1))
 
     @property
     def stages(self) -> int:
@@ -167,7 +182,7 @@ class Plan:
 
     @property
     def store_buffers(self) -> int:
-        return min(self._room_beside(self.stages) // self._buffer_pair_bytes(self.store_rows), 8)
+        return min(self._room_beside(self.stages, self._chunk_steps) // self._buffer_pair_bytes(self.store_rows), 8)
 
     def schedule(self, fills: bool) -> Schedule:
         config, problem = self.config, self.problem
@@ -187,7 +202,7 @@ class Plan:
     @property
     def tallest_possible(self) -> int:
         rows = 2 * _MOST_ACCUMULATORS[self.mainloop] // max(self.blocks, 1)
-        if self.mainloop == "fp8":  # Partial sums take 64 rows' worth, and a strip of scales is one box of TMA.
+        if self.mainloop == "fp8":  # Partial sums take 64 rows' worth.
             return min(rows // LEFT_ROWS - 1, 3) * LEFT_ROWS
         return min(rows // 16 * 16, 256) if self.mainloop == "plain" or self.blocks <= 2 else 0
 

@@ -14,24 +14,22 @@ from pallas_gemm._problem import Arrays
 from pallas_gemm._qarray import values_of
 from pallas_gemm._schedule import Tile
 
-_SCALES_IN_A_UNIT = operands.ALIGNMENT_BYTES // 4
-
 
 class Buffers(NamedTuple):
     """The rows of all slots, one slot after another."""
 
     w: Any
     x: Any  # A slot has `x_boxes` boxes along K.
-    x_scales: Any  # One row a slot, or None.
+    scales: Any  # The ring of `fp8_scales`, or None.
 
     @classmethod
     def scratch(cls, plan: Plan) -> "Buffers":
-        config, w_dtype = plan.config, plan.problem.w_dtype
+        config, w_dtype, scales = plan.config, plan.problem.w_dtype, plan.scale_ring
         x_rows = plan.stages * plan.x_boxes * config.tile_m
         return cls(
             plgpu.SMEM((plan.stages * config.tile_n, plan.w_row_bytes // w_dtype.itemsize), w_dtype),
             plgpu.SMEM((x_rows, plan.depth // plan.x_boxes), plan.x_dtype),
-            plgpu.SMEM((plan.stages, plan.x_scales), jnp.float32) if plan.x_scales else None,
+            plgpu.SMEM((scales.lines, scales.line_words), jnp.float32) if scales else None,
         )
 
 
@@ -43,6 +41,7 @@ class Stages:
     refs: Arrays
     buffers: Buffers
     tile: Tile
+    number: Any  # How many tiles of products came before.
     first_w_row: Any = 0  # Of those columns, within a slot.
 
     def w_row(self, slot: Any) -> Any:
@@ -52,13 +51,8 @@ class Stages:
         return (slot * self.plan.x_boxes + box) * self.plan.config.tile_m
 
     @property
-    def _first_row(self) -> Any:
+    def first_row(self) -> Any:
         return self.tile.batch * self.plan.problem.m + self.tile.row
-
-    @property
-    def first_x_scale(self) -> Any:
-        """TMA starts a strip at a whole unit, so up to three scales of earlier rows come first."""
-        return self._first_row & (_SCALES_IN_A_UNIT - 1)
 
     def weights(self, offset: int) -> tuple[Any, Any]:
         """The operand and the column that the `offset`-th column of weights comes from."""
@@ -85,11 +79,8 @@ class Stages:
                 tma.Box(values_of(source), start, 1, plan.w_box_rows, *target, config.cluster_m, plan.reads_w_once)
             )
         for box in range(plan.x_boxes):
-            start = self._first_row, tile.plane, (step * plan.x_boxes + box) * buffers.x.shape[1]
+            start = self.first_row, tile.plane, (step * plan.x_boxes + box) * buffers.x.shape[1]
             target = buffers.x, self.x_row(slot, box)
             whole = tma.Box(values_of(self.refs.x), start, 0, heights[-1], *target, config.cluster_n)
             boxes.append(whole._replace(heights=heights, height_index=height_index))
-        if plan.x_scales:
-            start = tile.plane, step, self._first_row - self.first_x_scale
-            boxes.append(tma.Box(self.refs.x.scales, start, 1, 1, buffers.x_scales, slot, config.cluster_n))
         return boxes

@@ -1,7 +1,7 @@
 """What the SM90 kernel asks of a mainloop, which is all that differs between types of operands."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 
@@ -14,6 +14,7 @@ class Step(NamedTuple):
     slot: Any  # It is full.
     rows: int  # The tile's height.
     release_previous: Callable[[], None]  # To be called once, when no warp or product reads the previous slot.
+    wait_for_next: Callable[[], None]  # To be called once, after that, by a mainloop that `waits_ahead`.
 
 
 class Mainloop(Protocol):
@@ -22,6 +23,8 @@ class Mainloop(Protocol):
     On the device the accumulators are named PTX registers: as values carried through every height's loop,
     they would take LLVM seconds to compile. So only in the interpreter does `state` hold the sums.
     """
+
+    waits_ahead: ClassVar[bool]  # For each next slot itself. The first is then full before `start`.
 
     def __init__(self, stages: Stages) -> None: ...
 

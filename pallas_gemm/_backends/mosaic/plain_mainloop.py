@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ _BLOCK_BYTES = COLUMNS * tma.ROW_BYTES
 @dataclasses.dataclass(frozen=True)
 class PlainMainloop:
     stages: Stages
+    waits_ahead: ClassVar[bool] = False
 
     @staticmethod
     def registers(plan: Plan) -> int:

@@ -11,9 +11,12 @@ from pallas_gemm._scale_words import scale_words
 
 
 def prepared(plan: Plan, arrays: Arrays) -> Arrays:
-    """Block scales become `[experts or planes, words along K, lines]`, so that a tile's strip is one box."""
+    """Scales become `[experts or planes, words along K, lines]`, so that a tile's strip is one box."""
     if plan.mainloop != "block_scaled":
-        return operands.prepared(plan.problem, arrays, plan.x_dtype)
+        arrays = operands.prepared(plan.problem, arrays, plan.x_dtype)
+        if not isinstance(arrays.x, QArray):
+            return arrays
+        return arrays._replace(x=with_leaves(arrays.x, scales=operands.aligned(arrays.x.scales.transpose(1, 2, 0))))
     x = arrays.x
     plain = operands.prepared(plan.problem, arrays._replace(x=x.values), plan.x_dtype)
     x = with_leaves(x, scales=x.scales.swapaxes(0, 1))
