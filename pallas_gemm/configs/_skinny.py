@@ -16,6 +16,9 @@ class SkinnyConfig(Config):
       split_k: Blocks that share a tile's K. They form a cluster, and add their sums in a fixed order.
       dependent_launch: When the next kernel may start. "release_at_end_without_waiting" also lets this one
         run beside the previous kernel, which is unsafe unless the two share no memory that either writes.
+      method: "ring" passes operands through shared memory. The others load `[N, K]` weights into registers,
+        `stages` steps of `tile_k` at a time. "dot" is for up to 4 rows: a block of `tile_k / 8` threads takes
+        up to 8 columns. "short" is for a short K: a block takes 64 or 128 columns, and all of K.
     """
 
     backend: ClassVar[str] = "skinny"
@@ -28,3 +31,4 @@ class SkinnyConfig(Config):
     dependent_launch: Literal["off", "release_at_end", "release_at_start", "release_at_end_without_waiting"] = (
         "release_at_start"
     )
+    method: Literal["ring", "dot", "short"] = "ring"

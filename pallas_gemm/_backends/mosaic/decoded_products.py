@@ -89,7 +89,7 @@ class DecodedProducts:
             if following % _RUN == 0 and following < plan.depth:
                 run = fetch(following)
             box, byte = divmod(2 * k, tma.ROW_BYTES)
-            right = self.x + (box * self._x_box_bytes + byte)
+            right = ptx.matrix_start(self.x) + (box * self._x_box_bytes + byte) // 16
             ptx.wgmma_group(sums, (kind, kind), left, right, accumulate=Int.of(1) if k else accumulate)
             ptx.wgmma_wait(1)  # Frees the registers of the two before.
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_gemm._backends.mosaic import ptx, tma, weight_scales, wgmma
+from pallas_gemm._backends.mosaic import ptx, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.fp8_scales import ScaleBits, ScaleRing
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS, Plan
@@ -50,7 +50,7 @@ class Fp8Mainloop:
 
     def start(self) -> _State:
         plan, ring = self.stages.plan, ScaleRing(self.stages)
-        line = ring.line(0) if plan.scale_ring else None
+        line = ring.first_line() if plan.scale_ring else None
         if interpreting():
             return _State(wgmma.Accumulators.of(plan).unset(), line, None)
         scales = ring.read(line, 0, plan.tallest) if plan.scale_ring else None
@@ -60,11 +60,12 @@ class Fp8Mainloop:
     def multiply(self, state: _State, step: Step) -> _State:
         """The other consumer covers only a short gap between our products, so all else is done while they run."""
         stages, (w, x, _), ring = self.stages, self.stages.buffers, ScaleRing(self.stages)
-        line, coming = None if state.line is None else ring.after(state.line), state.scales
+        line, coming = state.line, state.scales
         if interpreting():
             step.release_previous()
+            sums = self._interpret(state, step)
             step.wait_for_next()
-            return _State(self._interpret(state, step), line, None)
+            return _State(sums, None if line is None else ring.next_line(line, step.index), None)
         for turn, top in enumerate(range(0, step.rows, LEFT_ROWS)):
             native(self._emit_products, w, stages.w_row(step.slot), x, stages.x_row(step.slot) + top)
             if top == 0:
@@ -74,6 +75,7 @@ class Fp8Mainloop:
             if top + LEFT_ROWS >= step.rows:
                 step.wait_for_next()
                 if coming is not None:  # After the last step they are rubbish, and unused.
+                    line = ring.next_line(line, step.index)
                     read = ring.read(line, step.index + 1, step.rows)
                     coming = read._replace(x=read.x + coming.x[len(read.x) :])
             native(functools.partial(self._emit_promotion, top), factors)
@@ -81,7 +83,7 @@ class Fp8Mainloop:
 
     def _emit_products(self, _: Any, w: Any, w_row: Any, x: Any, x_row: Any) -> None:
         plan = self.stages.plan
-        left, right = (Int.of(buffer) + Int.of(row) * tma.ROW_BYTES for buffer, row in ((x, x_row), (w, w_row)))
+        left, right = wgmma.start_of_row(x, x_row), wgmma.start_of_row(w, w_row)
         kinds = wgmma.kind_of(plan.x_dtype), wgmma.kind_of(plan.problem.w_dtype)
         ptx.wgmma_group([range(plan.blocks * _FRAGMENT)], kinds, left, right, accumulate=Int.of(0))
 
@@ -115,6 +117,8 @@ class Fp8Mainloop:
 
     def finish(self) -> None:
         """Every step has waited for its own products."""
+        if self.stages.plan.scale_ring:
+            ScaleRing(self.stages).release_last()
 
     def reader(self, state: _State) -> Callable[[int, int, int], jax.Array]:
         if interpreting():

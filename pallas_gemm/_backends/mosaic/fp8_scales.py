@@ -1,7 +1,6 @@
 """Carries blockwise FP8 scales from where they are stored to the consumers, through a ring in shared memory.
 
-The producer copies a chunk by cp.async, which takes any layout. The ring has no barriers of its own: a chunk
-lands with the stage of its first step, and is free again once the stages of all its steps are.
+A warp copies them by cp.async, which takes any layout, so they need no launch to prepare them.
 """
 
 import dataclasses
@@ -17,13 +16,13 @@ from pallas_gemm._backends.mosaic import ptx, weight_scales
 from pallas_gemm._backends.mosaic.fp8_scale_plan import ScaleRingPlan
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS
-from pallas_gemm._backends.mosaic.hopper_stages import Stages
-from pallas_gemm._backends.mosaic.launch import INT, interpreting
+from pallas_gemm._backends.mosaic.hopper_stages import ScaleSlots, Stages
+from pallas_gemm._backends.mosaic.launch import INT, interpreting, plain_loop
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._backends.mosaic.ring import wrap
+from pallas_gemm._backends.mosaic.ring import arrive_as_warp
 from pallas_gemm._jax_private import native
 from pallas_gemm._qarray import QArray
-from pallas_gemm._schedule import LANES
+from pallas_gemm._schedule import LANES, quotient
 
 
 class ScaleBits(NamedTuple):
@@ -43,24 +42,59 @@ class ScaleRing:
         assert shape is not None
         return shape
 
-    def line(self, step: Any) -> Any:
-        """Of a step that starts a chunk."""
-        shape = self._shape
-        chunk = self.stages.number * shape.chunks_in_a_tile + lax.div(jnp.int32(step), shape.chunk_steps)
-        return wrap(chunk, shape.chunks) * shape.chunk_lines
+    @property
+    def _slots(self) -> ScaleSlots:
+        slots = self.stages.buffers.scales
+        assert slots is not None
+        return slots
 
-    def after(self, line: Any) -> Any:
-        return jnp.where(line == self._shape.lines - 1, 0, line + 1)
+    @property
+    def _first_chunk(self) -> Any:
+        return self.stages.number * self._shape.chunks_in_a_tile
 
-    def starts_chunk(self, step: Any) -> Any:
-        return step & (self._shape.chunk_steps - 1) == 0
+    @property
+    def _lane(self) -> Any:
+        return self.stages.plan.lane(self.stages.number)
 
-    def copy(self, step: Any) -> None:
-        """Starts the copies of the chunk that begins at `step`, from one warp."""
-        stages, problem, line = self.stages, self.stages.plan.problem, self.line(step)
-        ring, tile = stages.buffers.scales, stages.tile
+    def fill(self) -> None:
+        """Copies all the tile's chunks, from one warp."""
+        ring, size, first = self._slots.ring, self._shape.chunk_steps, self._first_chunk
+
+        def chunk(index: Any, slot: Any) -> Any:
+            ring.wait_until_empty(slot, first + index)
+            self._copy(slot * size, index * size)
+            arrive_as_warp(ring.full, ring.full_index(slot, self._lane), after_copies=True)
+            return ring.after(slot)
+
+        plain_loop(self._shape.chunks_in_a_tile, chunk, ring.slot(first))
+
+    def first_line(self) -> Any:
+        """For a consumer. Returns when it is full."""
+        ring = self._slots.ring
+        slot = ring.slot(self._first_chunk)
+        ring.wait_until_full(slot, self._lane)
+        return slot * self._shape.chunk_steps
+
+    def next_line(self, line: Any, step: Any) -> Any:
+        """For a consumer that has read `line`. Returns when the next is full, unless `step` is the last."""
+        shape, ring = self._shape, self._slots.ring
+
+        @pl.when(((step + 1) & (shape.chunk_steps - 1) == 0) & (step < shape.steps - 1))
+        def _() -> None:
+            slot = quotient(line, shape.chunk_steps)
+            ring.release(slot)
+            ring.wait_until_full(ring.after(slot), self._lane)
+
+        return jnp.where(line == shape.lines - 1, 0, line + 1)
+
+    def release_last(self) -> None:
+        ring = self._slots.ring
+        ring.release(ring.slot(self._first_chunk + (self._shape.chunks_in_a_tile - 1)))
+
+    def _copy(self, line: Any, step: Any) -> None:
+        stages, problem, ring, tile = self.stages, self.stages.plan.problem, self._slots.lines, self.stages.tile
         if interpreting():
-            ring[pl.ds(line, self._shape.chunk_lines)] = self._interpret_chunk(step)
+            ring[pl.ds(line, self._shape.chunk_steps)] = self._interpret_chunk(step)
             return
         if problem.x_format:
             place = stages.first_row, tile.rows, tile.plane
@@ -69,16 +103,6 @@ class ScaleRing:
             w, column = stages.weights(block * COLUMNS)
             emit = functools.partial(self._emit_block, w, block)
             native(emit, ring, line, step, w.scales, (tile.expert, column), writes=[ring])
-
-    def land_with(self, barriers: Any, index: Any) -> None:
-        """Keeps `barriers[index]` from completing before the copies. Call it before arriving there."""
-
-        def emit(_: Any, barriers: Any, index: Any) -> None:
-            ptx.hold_until_copies_land(Int.of(barriers[Int.of(index).value]))
-            ptx.sync_warp()
-
-        if not interpreting():
-            native(emit, barriers, index, writes=[barriers])
 
     def _lane_place(self, ring: Any, line: Any, step: Any) -> tuple[Int, Int, Int]:
         """Neighbouring lanes take neighbouring steps. Gives a lane's row, its step, and its word in the ring."""
@@ -106,20 +130,20 @@ class ScaleRing:
 
     def _interpret_chunk(self, step: Any) -> jax.Array:
         stages, shape = self.stages, self._shape
-        chunk = jnp.ones((shape.chunk_lines, shape.line_words), jnp.float32)
+        chunk = jnp.ones((shape.chunk_steps, shape.line_words), jnp.float32)
         if stages.plan.problem.x_format:
             scales = stages.refs.x.scales[...]
             rows = jnp.minimum(stages.first_row + lax.iota(jnp.int32, shape.rows), len(scales) - 1)
-            steps = jnp.minimum(step + lax.iota(jnp.int32, shape.chunk_lines), shape.steps - 1)
+            steps = jnp.minimum(step + lax.iota(jnp.int32, shape.chunk_steps), shape.steps - 1)
             chunk = chunk.at[:, : shape.rows].set(scales[rows, stages.tile.plane, steps[:, None]])
         for block in range(stages.plan.config.tile_n // COLUMNS if stages.plan.problem.w_format else 0):
             w, column = stages.weights(block * COLUMNS)
-            [scales] = weight_scales.interpret_gather(w, (stages.tile.expert, column, step), (1, shape.chunk_lines))
+            [scales] = weight_scales.interpret_gather(w, (stages.tile.expert, column, step), (1, shape.chunk_steps))
             chunk = chunk.at[:, shape.rows + block].set(scales.astype(jnp.float32))
         return chunk
 
     def read(self, line: Any, step: Any, rows: int) -> ScaleBits:
-        """For a consumer, once the stage of `step` is full."""
+        """A consumer's scales for `step`, from a line that is full."""
         stages, plan, shape = self.stages, self.stages.plan, self._shape
         tops = range(0, rows if plan.problem.x_format else 0, LEFT_ROWS)
         sources = [stages.weights(block * COLUMNS) for block in range(plan.blocks if plan.problem.w_format else 0)]
@@ -134,16 +158,16 @@ class ScaleRing:
                 address, size = start + (first_w_row // COLUMNS + shape.rows + block) * 4, source.scales.dtype.itemsize
                 if size == 2:
                     address += ((weight_scales.first_element(source, expert, Int.of(column)).narrowed() + step) & 1) * 2
-                w.append(ptx.load_shared_unsigned(address, 8 * size).as_scalar())
+                w.append(ptx.load_shared_unsigned(ptx.varying(address), 8 * size).as_scalar())
             return ScaleBits(x, w)
 
         scalars = map(jnp.int32, (line, step, stages.tile.expert, stages.first_w_row))
         results = ScaleBits([[INT, INT] for _ in tops], [INT] * len(sources))
-        return native(emit, stages.buffers.scales, [column for _, column in sources], *scalars, results=results)
+        return native(emit, self._slots.lines, [column for _, column in sources], *scalars, results=results)
 
     def interpret_read(self, line: Any, rows: int) -> jax.Array:
         """The twin of `read`: the scales of the consumer's sums, `[columns, rows]`."""
         stages, shape = self.stages, self._shape
-        words = stages.buffers.scales[line]
+        words = self._slots.lines[line]
         of_blocks = lax.dynamic_slice_in_dim(words, shape.rows + stages.first_w_row // COLUMNS, stages.plan.blocks)
         return jnp.repeat(of_blocks, COLUMNS)[:, None] * (words[:rows] if shape.rows else 1.0)

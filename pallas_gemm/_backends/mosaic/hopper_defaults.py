@@ -29,7 +29,7 @@ _TALL = HopperConfig(tile_m=192, tile_n=128, pingpong=False)
 _SHAPES = {
     "plain": _PLAIN_SHAPES,
     "fp8": (
-        *(dataclasses.replace(_WIDE, **{axis: 2}) for axis in ("cluster_m", "cluster_n")),
+        dataclasses.replace(_WIDE, cluster_m=2),
         _WIDE,
         _TALL,
         HopperConfig(tile_m=64),

@@ -1,7 +1,8 @@
-"""The SM90 kernel: persistent, with four roles that meet only through rings.
+"""The SM90 kernel: persistent, with roles that meet only through rings.
 
 A scheduler warp deals tiles. A producer warp loads each tile's operands, a stage at a time. Two
 consumer warpgroups multiply them, then finish and store the tile while the next one's stages arrive.
+One more warp loads the scales of blockwise FP8.
 """
 
 import dataclasses
@@ -49,7 +50,9 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
     def body(refs: Arrays, out: Any, scratch: _Scratch) -> None:
         launch.declare_accumulators(_MAINLOOPS[plan.mainloop].registers(plan))
         block = _Block(plan, schedule, clusters, refs, out, scratch)
-        launch.run_roles(block.consume, CONSUMERS, [block.produce, block.deal])
+        launch.run_roles(
+            block.consume, CONSUMERS, [block.produce, block.deal, *[block.bring_scales] * bool(plan.scale_ring)]
+        )
 
     return launch.launch(
         body,
@@ -58,10 +61,14 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
         scratch=functools.partial(_scratch, plan),
         clusters=clusters,
         cluster_size=plan.cluster_size,
-        threads=CONSUMERS + (2 if device.simulated else 1),
+        threads=CONSUMERS + 1 + (_loaders(plan) if device.simulated else 0),
         name="pallas_gemm_hopper",
         simulated=device.simulated,
     )
+
+
+def _loaders(plan: Plan) -> int:
+    return 2 if plan.scale_ring else 1
 
 
 def _scratch(plan: Plan) -> _Scratch:
@@ -73,11 +80,11 @@ def _scratch(plan: Plan) -> _Scratch:
         stages=Ring.scratch(
             plan.stages,
             writes=barrier_writes(config.tile_n // plan.w_box_rows + plan.x_boxes),
-            readers=1 if config.pingpong else CONSUMERS,
-            lanes=CONSUMERS if config.pingpong else 1,
+            readers=plan.readers,
+            lanes=plan.lanes,
             shared=True,
         ),
-        tiles=TileQueue.scratch(readers=CONSUMERS + 1),
+        tiles=TileQueue.scratch(readers=CONSUMERS + _loaders(plan)),
     )
 
 
@@ -102,26 +109,18 @@ class _Block:
     def _by_kind(self, tile: Tile, product: Any, fill: Any) -> Any:
         return lax.cond(tile.expert != SKIPPED, product, fill) if self.schedule.fills else product()
 
-    def _lane(self, products: Any) -> Any:
-        """Which consumer's turn it is, after so many tiles of products."""
-        return products & 1 if self.plan.config.pingpong else 0
-
     def produce(self) -> None:
         plan, ring = self.plan, self.scratch.stages
         prefetches = plan.mainloop == "decoding" and plan.problem.w_format is not None
 
         def load_tile(tile: Tile, products: Any) -> Any:
             stages = Stages(plan, self.refs, self.scratch.buffers, tile, products)
-            scales = ScaleRing(stages)
             first, height_index = products * plan.steps, self.schedule.height_index(tile)
 
             def step(index: Any, slot: Any) -> Any:
-                full = ring.full, ring.full_index(slot, self._lane(products))
-                has_scales = plan.scale_ring is not None and scales.starts_chunk(index)
-                pl.when(has_scales)(lambda: scales.copy(index))  # While it would only wait.
                 ring.wait_until_empty(slot, first + index)
-                pl.when(has_scales)(lambda: scales.land_with(*full))
-                tma.load(stages.boxes(self.schedule.heights, height_index, slot, index), *full)
+                boxes = stages.boxes(self.schedule.heights, height_index, slot, index)
+                tma.load(boxes, ring.full, ring.full_index(slot, plan.lane(products)))
                 return ring.after(slot)
 
             def product() -> Any:
@@ -134,6 +133,20 @@ class _Block:
             return self._by_kind(tile, product, lambda: products)
 
         ring.drain(self.scratch.tiles.for_each(load_tile, jnp.int32(0), as_warp=True) * plan.steps)
+
+    def bring_scales(self) -> None:
+        """On a warp of its own, because its many small copies would hold up the producer's."""
+        shape, slots = self.plan.scale_ring, self.scratch.buffers.scales
+        assert shape is not None and slots is not None
+
+        def load_tile(tile: Tile, products: Any) -> Any:
+            def product() -> Any:
+                ScaleRing(Stages(self.plan, self.refs, self.scratch.buffers, tile, products)).fill()
+                return products + 1
+
+            return self._by_kind(tile, product, lambda: products)
+
+        slots.ring.drain(self.scratch.tiles.for_each(load_tile, jnp.int32(0), as_warp=True) * shape.chunks_in_a_tile)
 
     def consume(self, consumer: Any) -> None:
         plan, pingpong = self.plan, self.plan.config.pingpong
@@ -150,7 +163,7 @@ class _Block:
                 if not pingpong:
                     action()
                     return stored + finish.fragment_count()
-                mine = self._lane(count) == consumer
+                mine = plan.lane(count) == consumer
                 pl.when(mine)(action)
                 return stored + jnp.where(mine, finish.fragment_count(), 0)
 
@@ -173,7 +186,7 @@ class _Block:
         plan, ring, first = self.plan, self.scratch.stages, products * self.plan.steps
         own_w_row = 0 if plan.config.pingpong else consumer * (plan.blocks * COLUMNS)
         mainloop = _MAINLOOPS[plan.mainloop](Stages(plan, self.refs, self.scratch.buffers, tile, products, own_w_row))
-        lane, first_slot = self._lane(products), ring.slot(first)
+        lane, first_slot = plan.lane(products), ring.slot(first)
         if mainloop.waits_ahead:
             ring.wait_until_full(first_slot, lane)
         start = mainloop.start(), first_slot, first_slot

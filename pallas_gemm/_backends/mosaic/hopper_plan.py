@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.mosaic.fp8_scale_plan import CHUNK_STEPS, ScaleRingPlan
+from pallas_gemm._backends.mosaic.fp8_scale_plan import ScaleRingPlan
 from pallas_gemm._problem import Problem
 from pallas_gemm._schedule import Schedule, ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
@@ -49,6 +50,20 @@ class Plan:
         return self.config.cluster_m * self.config.cluster_n
 
     @property
+    def readers(self) -> int:
+        """The consumers of each tile."""
+        return 1 if self.config.pingpong else CONSUMERS
+
+    @property
+    def lanes(self) -> int:
+        """The consumers that take turns."""
+        return CONSUMERS // self.readers
+
+    def lane(self, tiles: Any) -> Any:
+        """Whose turn it is, after so many tiles."""
+        return tiles & 1 if self.config.pingpong else 0
+
+    @property
     def mainloop(self) -> MainloopName:
         return mainloop_for(self.problem)
 
@@ -79,20 +94,18 @@ class Plan:
     def x_boxes(self) -> int:
         return self.depth * self.x_dtype.itemsize // _ROW_BYTES
 
-    def _scale_ring(self, stages: int, chunk_steps: int) -> ScaleRingPlan | None:
+    @property
+    def _scale_rings(self) -> list[ScaleRingPlan]:
         problem = self.problem
         if self.mainloop != "fp8" or not (problem.x_format or problem.w_format):
-            return None
-        return ScaleRingPlan(self.config.tile_m if problem.x_format else 0, self.steps, stages, chunk_steps)
+            return []
+        return ScaleRingPlan.choices(self.config.tile_m if problem.x_format else 0, self.steps)
 
     @functools.cached_property
-    def _chunk_steps(self) -> int:
-        """The longest that leave room for the stores."""
-        return next(size for size in CHUNK_STEPS if self._room_beside(self.stages, size) >= self._fewest_store_bytes)
-
-    @property
     def scale_ring(self) -> ScaleRingPlan | None:
-        return self._scale_ring(self.stages, self._chunk_steps)
+        """The best that leaves room for the stores."""
+        room = self._room_beside(self.stages) - self._fewest_store_bytes
+        return next((ring for ring in self._scale_rings if ring.bytes <= room), None)
 
     @functools.cached_property
     def tallest(self) -> int:
@@ -117,7 +130,7 @@ class Plan:
     @property
     def blocks(self) -> int:
         """A consumer's accumulators, of 64 columns each."""
-        return self.config.tile_n // _COLUMNS // (1 if self.config.pingpong else CONSUMERS)
+        return self.config.tile_n // _COLUMNS // self.readers
 
     @property
     def strips(self) -> int:
@@ -146,10 +159,9 @@ class Plan:
         """One buffer for each consumer."""
         return CONSUMERS * rows * _COLUMNS * self.problem.out_dtype.itemsize
 
-    def _room_beside(self, stages: int, chunk_steps: int = 1) -> int:
+    def _room_beside(self, stages: int) -> int:
         operands = (self.config.tile_m * self.x_boxes * _ROW_BYTES + self.config.tile_n * self.w_row_bytes) * stages
-        scales = self._scale_ring(stages, chunk_steps)
-        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands - (scales.bytes if scales else 0)
+        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands
 
     @property
     def _fewest_store_bytes(self) -> int:
@@ -171,18 +183,23 @@ class Plan:
         minor = self.store_rows if self.problem.transpose_out else _COLUMNS
         return min(minor * self.problem.out_dtype.itemsize, _ROW_BYTES)
 
+    def _stages_beside(self, scale_rings: Sequence[ScaleRingPlan]) -> int:
+        needed = self._fewest_store_bytes + sum(ring.bytes for ring in scale_rings)
+        return sum(self._room_beside(stages) >= needed for stages in range(1, _MOST_STAGES + 1))
+
     @property
     def most_stages(self) -> int:
-        return sum(self._room_beside(stages) >= self._fewest_store_bytes for stages in range(1, _MOST_STAGES + 1))
+        return self._stages_beside(self._scale_rings[-1:])
 
     @property
     def stages(self) -> int:
         # A ring of many short tiles only delays the first of them.
-        return self.config.stages or min(self.most_stages, max(2 * self.steps, 4))
+        return self.config.stages or min(self._stages_beside(self._scale_rings[:1]), max(2 * self.steps, 4))
 
     @property
     def store_buffers(self) -> int:
-        return min(self._room_beside(self.stages, self._chunk_steps) // self._buffer_pair_bytes(self.store_rows), 8)
+        room = self._room_beside(self.stages) - (self.scale_ring.bytes if self.scale_ring else 0)
+        return min(room // self._buffer_pair_bytes(self.store_rows), 8)
 
     def schedule(self, fills: bool) -> Schedule:
         config, problem = self.config, self.problem
@@ -226,7 +243,7 @@ class Plan:
         for field, step in (("tile_m", 16), ("row_step", 8 * config.cluster_n)):
             if not is_multiple(getattr(config, field), step, 256):
                 return refuse(field, f"a multiple of {step}, up to 256")
-        step = _COLUMNS * (1 if config.pingpong else CONSUMERS) * (2 if self.problem.gating else 1)
+        step = _COLUMNS * self.readers * (2 if self.problem.gating else 1)
         if not is_multiple(config.tile_n, step, 256):
             gated = "a gated" if self.problem.gating else "an ungated"
             return refuse(

@@ -10,9 +10,24 @@ from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import tma
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
+from pallas_gemm._backends.mosaic.ring import Ring
 from pallas_gemm._problem import Arrays
 from pallas_gemm._qarray import values_of
 from pallas_gemm._schedule import Tile
+
+
+class ScaleSlots(NamedTuple):
+    """What `fp8_scales` fills."""
+
+    lines: Any
+    ring: Ring
+
+    @classmethod
+    def scratch(cls, plan: Plan) -> "ScaleSlots | None":
+        if (shape := plan.scale_ring) is None:
+            return None
+        ring = Ring.scratch(shape.chunks, writes=1, readers=plan.readers, lanes=plan.lanes)
+        return cls(plgpu.SMEM((shape.lines, shape.line_words), jnp.float32), ring)
 
 
 class Buffers(NamedTuple):
@@ -20,16 +35,16 @@ class Buffers(NamedTuple):
 
     w: Any
     x: Any  # A slot has `x_boxes` boxes along K.
-    scales: Any  # The ring of `fp8_scales`, or None.
+    scales: ScaleSlots | None
 
     @classmethod
     def scratch(cls, plan: Plan) -> "Buffers":
-        config, w_dtype, scales = plan.config, plan.problem.w_dtype, plan.scale_ring
+        config, w_dtype = plan.config, plan.problem.w_dtype
         x_rows = plan.stages * plan.x_boxes * config.tile_m
         return cls(
             plgpu.SMEM((plan.stages * config.tile_n, plan.w_row_bytes // w_dtype.itemsize), w_dtype),
             plgpu.SMEM((x_rows, plan.depth // plan.x_boxes), plan.x_dtype),
-            plgpu.SMEM((scales.lines, scales.line_words), jnp.float32) if scales else None,
+            ScaleSlots.scratch(plan),
         )
 
 

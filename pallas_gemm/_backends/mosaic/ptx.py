@@ -116,7 +116,11 @@ def thread_in_warpgroup() -> Int:
 
 def steady_thread_in_warpgroup() -> Int:
     """For addresses inside a mainloop, which should be worked out once before it."""
-    return Int(utils.thread_idx()) % 128
+    return thread_in_block() % 128
+
+
+def thread_in_block() -> Int:
+    return Int(utils.thread_idx())
 
 
 def rank_in_cluster() -> Int:
@@ -125,6 +129,11 @@ def rank_in_cluster() -> Int:
 
 def opaque_copy(value: Int) -> Int:
     return Int(asm("mov.u32 $0, $1;", value, returns=integer_type()))
+
+
+def varying(value: Int) -> Int:
+    """Hides that all lanes have this value. ptxas would wait for a load from it, to move that to a uniform register."""
+    return value + lower_lanes() // 2**31 * 4
 
 
 def shuffle(mode: str, value: ir.Value, lane: Int | int) -> ir.Value:
@@ -188,8 +197,12 @@ def load_global_unsigned(address: Int, bits: int) -> Int:
     return Int(asm(f"ld.global.u{bits} $0, [$1];", address, returns=integer_type()))
 
 
-def load_global_words(address: Int) -> list[Int]:
-    return [*map(Int, asm(f"ld.global.v4.b32 {vector(0, 4)}, [$4];", address, returns=[integer_type()] * 4))]
+def load_global_words(address: Int, when: Int | None = None, once: bool = False) -> list[Int]:
+    """Zeros unless `when`. What is read only `once` stays out of the L1 cache."""
+    text, conditions = f"ld.global{'.L1::no_allocate' * once}.v4.b32 {vector(0, 4)}, [$4];", []
+    if when is not None:
+        text, conditions = "".join(f"mov.b32 ${index}, 0;" for index in range(4)) + f"@$5 {text}", [when]
+    return [*map(Int, asm(text, address, *conditions, returns=[integer_type()] * 4))]
 
 
 def store_global_words(address: Int, words: Sequence[Int], when: Int | None = None) -> None:
@@ -302,6 +315,11 @@ def store_matrices(address: Int, registers: Sequence[ir.Value], transposed: bool
         address,
         *registers,
     )
+
+
+def transpose_matrix(pair: ir.Value) -> ir.Value:
+    """A warp's 8 by 8 matrix of 16-bit elements, of which each thread holds two neighbours."""
+    return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pair, returns=integer_type())
 
 
 def pack_pair(kind: str, low: ir.Value, high: ir.Value) -> ir.Value:
@@ -418,6 +436,10 @@ def zero_accumulators(numbers: range) -> None:
     asm("".join(f"mov.f32 accumulator{number}, 0f00000000;" for number in numbers))
 
 
+def add_to_accumulator(number: int, value: ir.Value) -> None:
+    asm(f"add.rn.f32 accumulator{number}, accumulator{number}, $0;", value)
+
+
 def add_scaled_accumulators(totals: range, addends: range, scales: Sequence[ir.Value]) -> None:
     """The scales repeat."""
     lines = [
@@ -442,6 +464,11 @@ def read_accumulators(numbers: range) -> list[ir.Value]:
     return list(asm(moves, returns=[ir.F32Type.get()] * len(numbers)))
 
 
+def matrix_start(address: Int) -> Int:
+    """A place in shared memory as wgmma names it: within the block, in units of 16 bytes."""
+    return (address & 2**18 - 1) // 16
+
+
 def wgmma_group(
     accumulators: Sequence[range],
     kinds: tuple[str, str],
@@ -454,19 +481,17 @@ def wgmma_group(
 ) -> None:
     """Starts products for each 64-row accumulator, in slices 32 bytes deep, and commits them as one group.
 
-    `left` is the address of consecutive blocks of 64 rows by four slices, or registers by accumulator and
+    `left` is the `matrix_start` of consecutive blocks of 64 rows by four slices, or registers by accumulator and
     slice. Both operands have the 128-byte swizzle. If `accumulate` is 0, the accumulators are overwritten.
-    An operand that is not K-major lies in boxes of 64 by 64. From addresses, only the last `slices` count.
+    An operand that is not K-major lies in boxes of 64 by 64. From shared memory, only the last `slices` count.
     """
     inputs: list[Any] = [accumulate, right]
-    lines = ["{ .reg .b32 low, a0, b0; .reg .b64 a, b; .reg .pred add;", "setp.ne.u32 add, $0, 0;"]
+    lines = ["{ .reg .b32 low; .reg .b64 a, b; .reg .pred add;", "setp.ne.u32 add, $0, 0;"]
     # A descriptor holds an address in units of 16 bytes, 1024 bytes between groups of 8 rows, and the swizzle.
     strides, high = 64 << 16, 64 | 1 << 30
     right_strides, right_step = (strides, 2) if right_is_k_major else (512 << 16, 128)
-    lines.append("bfe.u32 b0, $1, 4, 14;")
     if isinstance(left, Int):
         inputs.append(left)
-        lines.append("bfe.u32 a0, $2, 4, 14;")
     lines.append("wgmma.fence.sync.aligned;")
     slice_k = {"tf32": 8, "bf16": 16, "f16": 16, "e4m3": 32, "e5m2": 32}[kinds[0]]
     name = f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators[0])}k{slice_k}.f32.{'.'.join(kinds)}"
@@ -474,11 +499,11 @@ def wgmma_group(
     transposes = "".join(f", {int(not is_k_major)}" for is_k_major in majors) if slice_k == 16 else ""
     depths = range(4 - slices, 4) if isinstance(left, Int) else range(len(left[0]))
     for depth in depths:
-        lines.append(f"add.u32 low, b0, {right_strides + right_step * depth}; mov.b64 b, {{low, {high}}};")
+        lines.append(f"add.u32 low, $1, {right_strides + right_step * depth}; mov.b64 b, {{low, {high}}};")
         for block, numbers in enumerate(accumulators):
             if isinstance(left, Int):
                 offset = 512 * block + (2 if left_is_k_major else 128) * depth
-                lines.append(f"add.u32 low, a0, {strides + offset}; mov.b64 a, {{low, {high}}};")
+                lines.append(f"add.u32 low, $2, {strides + offset}; mov.b64 a, {{low, {high}}};")
                 source = "a"
             else:
                 source = vector(len(inputs), 4)

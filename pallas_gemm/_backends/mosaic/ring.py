@@ -81,14 +81,18 @@ class Ring(NamedTuple):
         pl.loop(0, jnp.minimum(position, self.slots))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
 
 
-def _arrive_as_warp(barriers: Any, index: Any) -> None:
+def arrive_as_warp(barriers: Any, index: Any, *, after_copies: bool = False) -> None:
+    """With `after_copies`, the barrier also waits for the cp.async copies that the warp has started."""
     if interpreting():
         plgpu.barrier_arrive(barriers.at[index])
         return
 
     def emit(lowering: Any, barriers: Any, index: Any) -> None:
+        barrier = Int.of(barriers[Int.of(index).value])
+        if after_copies:
+            ptx.hold_until_copies_land(barrier)
         ptx.sync_warp()
-        ptx.arrive(Int.of(barriers[Int.of(index).value]), ARRIVAL, when=lowering.warp_leader)
+        ptx.arrive(barrier, ARRIVAL, when=lowering.warp_leader)
 
     native(emit, barriers, index, writes=[barriers])
 
@@ -111,7 +115,7 @@ class TileQueue(NamedTuple):
             self.entries[slot] = jnp.stack(tile)
         else:
             native(_write_entry, self.entries, slot, tuple(tile), writes=[self.entries])
-        _arrive_as_warp(self.ring.full, slot)
+        arrive_as_warp(self.ring.full, slot)
         return position + 1
 
     def close(self, position: Any) -> None:
@@ -127,7 +131,7 @@ class TileQueue(NamedTuple):
             else:
                 tile = Tile(*(self.entries[slot, field] for field in range(len(Tile._fields))))
             if as_warp:
-                _arrive_as_warp(self.ring.empty, slot)
+                arrive_as_warp(self.ring.empty, slot)
             else:
                 self.ring.release(slot)
             return tile

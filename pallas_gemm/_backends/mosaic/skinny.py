@@ -4,8 +4,8 @@ import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
+from pallas_gemm._backends.mosaic.direct_plan import DirectPlan, plan_for
 from pallas_gemm._backends.mosaic.skinny_defaults import candidate_configs, default_config
-from pallas_gemm._backends.mosaic.skinny_plan import Plan
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import SkinnyConfig
@@ -28,14 +28,16 @@ def why_slow(problem: Problem, device: Device) -> str | None:
 
 
 def config_fault(problem: Problem, config: SkinnyConfig, device: Device) -> str | None:
-    return Plan(problem, config).fault(device)
+    return plan_for(problem, config).fault(device)
 
 
 def run(problem: Problem, arrays: Arrays, config: SkinnyConfig, device: Device) -> jax.Array:
     # Imported late, because importing Pallas is slow and dispatch does not need it.
-    from pallas_gemm._backends.mosaic import skinny_kernel
+    from pallas_gemm._backends.mosaic import direct_kernel, skinny_kernel
 
     arrays = operands.prepared(problem, arrays, problem.w_dtype)
     arrays = arrays._replace(x=arrays.x.reshape(problem.batch, problem.m, -1))
-    plan = Plan(problem, config, interleaved=operands.gate_and_up_are_interleaved(problem, arrays.w))
+    plan = plan_for(problem, config, interleaved=operands.gate_and_up_are_interleaved(problem, arrays.w))
+    if isinstance(plan, DirectPlan):
+        return direct_kernel.run(plan, arrays, device)
     return skinny_kernel.run(plan, arrays, device)

@@ -38,7 +38,7 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
         accumulators = mma.Accumulators(plan)
         launch.declare_accumulators(accumulators.count)
         sums = partial_sums.PartialSums(plan, scratch.sums, stand_in)
-        block = _Block(plan, refs, out, scratch, _tile(plan), DependentLaunch(plan.config.dependent_launch))
+        block = _Block(plan, refs, out, scratch, own_tile(plan), DependentLaunch(plan.config.dependent_launch))
         lax.cond(launch.warpgroup() == 0, block.produce, functools.partial(block.consume, accumulators, sums))
 
     return launch.launch(
@@ -66,7 +66,7 @@ def _scratch(plan: Plan) -> _Scratch:
     )
 
 
-def _tile(plan: Plan) -> Tile:
+def own_tile(plan: Plan) -> Tile:
     """Row tiles are neighbours in the grid, so that their weights are read from memory once."""
     problem, index = plan.problem, lax.axis_index(launch.CLUSTER_AXIS)
     strip = quotient(index, plan.row_tiles)
@@ -118,7 +118,9 @@ class _Block:
     def consume(self, accumulators: mma.Accumulators, sums: partial_sums.PartialSums) -> None:
         plan, scratch = self.plan, self.scratch
         self.overlap.start()
-        store = DirectStore(plan.problem, epilogue.layout_for(plan.problem, self.refs), self.out, partial_sums.ROWS)
+        store = DirectStore(
+            plan.problem, epilogue.layout_for(plan.problem, self.refs), self.out, partial_sums.ROWS, plan.out_width
+        )
         finish = epilogue.TileEpilogue(self.refs, store, self.tile, plan.strips)
         ahead = finish.load_ahead()
 

@@ -14,6 +14,7 @@ SLICE = 32  # Elements of K that a warp takes at a time: one ldmatrix on the 8-r
 TALLEST = 64
 QUAD_BYTES = 512  # A warp's share of a fragment of 8 rows: 16 columns of float32.
 _MOST_STAGES = 32
+_METHODS = ("ring", "dot", "short")
 _LEVELS = ("off", "release_at_end", "release_at_start", "release_at_end_without_waiting")
 
 
@@ -128,25 +129,33 @@ class Plan:
             return refuse("swap", "True or False")
         if config.dependent_launch not in _LEVELS:
             return refuse("dependent_launch", "one of " + ", ".join(map(repr, _LEVELS)))
-        narrowest = self.mma_columns * self.gate_parts
-        if not _is_power_of_two(config.tile_n, narrowest, 256):
-            return refuse("tile_n", f"a power of two from {narrowest} to 256, for this product with swap={config.swap}")
-        shallowest = max(64, WARPS * SLICE * self.mma_columns // config.tile_n)
-        if not _is_power_of_two(config.tile_k, shallowest, 4096):
-            return refuse("tile_k", f"a power of two from {shallowest} to 4096, so that every warp has work")
+        if config.method not in _METHODS:
+            return refuse("method", "one of " + ", ".join(map(repr, _METHODS)))
         if type(config.split_k) is not int or not 1 <= config.split_k <= 8:
             return refuse("split_k", "1 to 8, the blocks that a cluster can have")
         if type(config.stages) is not int or not 1 <= config.stages <= _MOST_STAGES:
             return refuse("stages", f"1 to {_MOST_STAGES}")
+        if fault := self._shape_fault(device):
+            return fault
+        if self.tiles * config.split_k >= 2**31:
+            return refuse("tile_n", "more: a grid has fewer than 2^31 blocks")
+        return None
+
+    def _shape_fault(self, device: Device) -> str | None:
+        config, refuse = self.config, functools.partial(refusal, self.config)
+        narrowest = self.mma_columns * self.gate_parts
+        if not is_power_of_two(config.tile_n, narrowest, 256):
+            return refuse("tile_n", f"a power of two from {narrowest} to 256, for this product with swap={config.swap}")
+        shallowest = max(64, WARPS * SLICE * self.mma_columns // config.tile_n)
+        if not is_power_of_two(config.tile_k, shallowest, 4096):
+            return refuse("tile_k", f"a power of two from {shallowest} to 4096, so that every warp has work")
         most = self.stages_that_fit(device.shared_bytes)
         if most < 1:
             return refuse("tile_k", f"less: one stage of {self.stage_bytes} bytes does not fit shared memory")
         if self.stages > most:
             return refuse("stages", f"at most {most}, which is what shared memory holds of this tile")
-        if self.tiles * config.split_k >= 2**31:
-            return refuse("tile_n", "more: a grid has fewer than 2^31 blocks")
         return None
 
 
-def _is_power_of_two(value: object, least: int, most: int) -> bool:
+def is_power_of_two(value: object, least: int, most: int) -> bool:
     return type(value) is int and least <= value <= most and value.bit_count() == 1

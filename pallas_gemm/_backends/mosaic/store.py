@@ -5,6 +5,7 @@ A store touches only its tile's own rows and columns, since other blocks write t
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -56,6 +57,13 @@ class DirectStore:
     layout: fragments.Layout
     out: Any
     rows: int
+    width: int  # Of a tile. Tiles start at its multiples.
+
+    @property
+    def in_pairs(self) -> bool:
+        problem = self.problem
+        is_even = problem.out_n % 2 == 0 and self.width % 2 == 0
+        return is_even and problem.m > 1 and problem.out_dtype.itemsize == 2 and not problem.transpose_out
 
     def write(self, fragment: jax.Array, window: Window, position: Any) -> None:
         dtype = self.problem.out_dtype
@@ -70,7 +78,21 @@ class DirectStore:
                 bits = llvm.bitcast(ptx.integer_type(8 * dtype.itemsize), value)
                 store_element(self.problem, out, window, row + down, column + across, bits)
 
-        native(emit, fragment.astype(dtype), self.out, Window(*map(jnp.int32, window)), writes=[self.out])
+        window = Window(*map(jnp.int32, window))
+        if self.in_pairs:
+            native(self._emit_pairs, fragment, self.out, window, writes=[self.out])
+        else:
+            native(emit, fragment.astype(dtype), self.out, window, writes=[self.out])
+
+    def _emit_pairs(self, _: Any, fragment: Any, out: Any, window: Window) -> None:
+        """A thread's two rows of a column become two columns of a row."""
+        window, thread = Window(*map(Int.of, window)), ptx.thread_in_warpgroup()
+        column, row = thread // 32 * self.layout.warp_stride + thread % 4 * 2, thread % 32 // 4
+        kind = "bf16" if self.problem.out_dtype == jnp.bfloat16 else "f16"
+        pairs = itertools.batched(fragments.registers(fragment), 2)
+        for pair, (across, down) in zip(pairs, self.layout.places(fragment.shape[1])[::2], strict=True):
+            bits = ptx.transpose_matrix(ptx.pack_pair(kind, *pair))
+            store_element(self.problem, out, window, row + down, column + across, bits)
 
 
 def store_element(problem: Problem, out: ir.Value, window: Window, down: Int, across: Int, bits: ir.Value) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import fragments, ptx
+from pallas_gemm._backends.mosaic import fragments, ptx, tma
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
 from pallas_gemm._backends.mosaic.launch import interpreting
+from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._jax_private import native
 
 _KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -20,6 +21,11 @@ _KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "float8_e4m3f
 def kind_of(dtype: np.dtype) -> str:
     """PTX's name for an operand's type."""
     return _KINDS[dtype.name]
+
+
+def start_of_row(buffer: Any, row: Any) -> Int:
+    """For `ptx.wgmma_group`, while lowering."""
+    return ptx.matrix_start(Int.of(buffer)) + Int.of(row) * (tma.ROW_BYTES // 16)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import fragments, launch, ptx, tma, wgmma
+from pallas_gemm._backends.mosaic import fragments, launch, ptx, wgmma
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share
@@ -164,8 +164,8 @@ class _Block:
             ptx.wgmma_group(
                 wgmma.Accumulators.of(plan).first_rows(height),
                 (wgmma.kind_of(plan.x_dtype),) * 2,
-                right + right_row * tma.ROW_BYTES,
-                left + left_row * tma.ROW_BYTES,
+                wgmma.start_of_row(right, right_row),
+                wgmma.start_of_row(left, left_row),
                 accumulate=index,
                 left_is_k_major=False,
                 right_is_k_major=False,
