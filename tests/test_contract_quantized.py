@@ -222,6 +222,27 @@ class HopperConfigTest(QuantizedTest):
             self.operand(x_kind, 333, 672), self.operand(format, 3, 328, 672), [201, 3, 126], config=config
         )
 
+    @parameterized.parameters(
+        (*BLOCKWISE, 70, HopperConfig(tile_m=64, tile_n=64, split_k=2)),
+        (*BLOCKWISE, 70, HopperConfig(tile_m=128, tile_n=128, pingpong=False, row_step=64, split_k=3)),
+        ("bfloat16", "mxfp4", 9, HopperConfig(tile_m=16, tile_n=128, pingpong=False, row_step=8, split_k=4)),
+        ("bfloat16", "nvfp4", 40, HopperConfig(tile_m=48, tile_n=64, split_k=2)),
+        ("float16", "fp8_128x128", 9, HopperConfig(tile_m=16, tile_n=64, split_k=8)),
+    )
+    def test_split_of_k(self, x_kind, format, m, config):
+        self.check_dense(self.operand(x_kind, m, 2336), self.operand(format, 136, 2336), config=config)
+
+    @parameterized.parameters(
+        (BF16, 9, HopperConfig(tile_m=64, tile_n=128)),
+        (F16, 17, HopperConfig(tile_m=128, tile_n=256, pingpong=False, row_step=64, stages=3)),
+        (BF16, 5, HopperConfig(tile_m=192, tile_n=128, pingpong=False, row_step=64, stages=5)),
+        (F16, 11, HopperConfig(tile_m=64, tile_n=64, stages=13)),
+    )
+    def test_narrow_weight_scales(self, dtype, steps, config):
+        """An odd count puts every second row of scales off a word. The last two leave little room for their ring."""
+        x, w = self.operand("fp8_1x128", 200, 128 * steps), self.operand("fp8_128x128", 3, 264, 128 * steps)
+        self.check_grouped(x, replaced(w, scales=w.scales.astype(dtype)), [130, 1, 69], config=config)
+
     @unittest.skipUnless(ON_HOPPER, "the interpreter runs one twin for all of these")
     @parameterized.product(
         [

@@ -90,6 +90,33 @@ class HopperConfigTest(ProductTest):
         result = self.grouped_matmul(x, w, sizes, transpose_out=True, out_dtype=dtype, config=config)
         self.assert_close(result.T, oracle.grouped(x, w, oracle.row_experts(152, 4, sizes=sizes)))
 
+    @parameterized.parameters(
+        (HopperConfig(tile_m=48, tile_n=64, split_k=2), False, None),
+        (HopperConfig(tile_m=80, row_step=8, pingpong=False, split_k=3, stages=2), True, None),
+        (HopperConfig(tile_m=32, split_k=4), True, "interleaved"),
+        (HopperConfig(tile_m=16, tile_n=256, pingpong=False, split_k=8), False, "halves"),
+        (HopperConfig(swap=False, tile_m=64, tile_n=96, row_step=32, split_k=2), True, None),
+    )
+    def test_split_of_k(self, config, transpose_rhs, layout):
+        """K has five steps, so most splits have steps past its end, and some have whole blocks there."""
+        x, w, bias = self.random(2, config.tile_m + 7, 264), self.random(2, 264, 144), self.random(144)
+        acc = oracle.dense(x, w) + oracle.wide(bias)
+        halves = np.split(acc, 2, axis=-1) if layout == "halves" else (acc[..., ::2], acc[..., 1::2])
+        options = {"bias": bias, "epilogue": layout and pg.swiglu(layout), "transpose_rhs": transpose_rhs}
+        result = self.matmul(x, w.mT if transpose_rhs else w, config=config, **options)
+        self.assert_close(result, oracle.swiglu(*halves) if layout else acc)
+
+    @parameterized.parameters(
+        (HopperConfig(split_k=9), None, "split_k: got 9, expected 1 to 8"),
+        (HopperConfig(split_k=2, cluster_m=2), None, "split_k: got 2, expected 1 for groups, and when cluster_m"),
+        (HopperConfig(split_k=2), [200, 56], "split_k: got 2, expected 1 for groups"),
+        (HopperConfig(split_k=4), None, "split_k: got 4, expected less, for two stages to fit"),
+    )
+    def test_impossible_split(self, config, sizes, message):
+        x, w = self.random(256, 64), self.random(2, 64, 64)
+        with self.assertRaisesRegex(ValueError, message):
+            self.grouped_matmul(x, w, sizes, config=config) if sizes else self.matmul(x, w[0], config=config)
+
     def test_float32_with_shared_weights(self):
         x, w = self.random(70, 72, dtype=F32), self.random(72, 200, dtype=F32)
         config = HopperConfig(tile_m=32, cluster_m=2, stages=2)

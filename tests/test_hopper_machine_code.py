@@ -58,9 +58,7 @@ class MachineCodeTest(parameterized.TestCase):
         x, w = stored(x_format, m, 2880), stored(w_format, 32, 5760, 2880)
         compiled = compile_for_h100(product, x, w, shaped(32, dtype=jnp.int32), shaped(32, 5760))
         self.assertRegex(compiled.sass, instruction)
-        # The scales of x are transposed first.
-        self.assertEqual(compiled.launches, ["fusion"] * bool(x_format) + ["custom-call"])
-        self.assertLessEqual(compiled.temporary_bytes, 4 * x.scales.size if x_format else 0)
+        self.assertEqual((compiled.launches, compiled.temporary_bytes), (["custom-call"], 0))
         self.assertEqual(compiled.spilled_bytes, 0)
         self.assertNotIn("serialized", compiled.report)
 

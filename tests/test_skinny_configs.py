@@ -25,6 +25,16 @@ CONFIGS = {
     "unswapped_wide": (SkinnyConfig(tile_n=128, tile_k=64, swap=False), 33),
 }
 
+DIRECT = {
+    # name: config, rows of x, K
+    "dot": (SkinnyConfig(method="dot", tile_n=2, tile_k=1024, stages=2), 1, 3076),
+    "dot_of_many_warps": (SkinnyConfig(method="dot", tile_n=4, tile_k=3072, stages=1), 3, 3072),
+    "dot_of_eight_columns": (SkinnyConfig(method="dot", tile_n=8, tile_k=1024), 4, 72),
+    "short": (SkinnyConfig(method="short", tile_n=128, tile_k=128), 16, 128),
+    "short_in_rounds": (SkinnyConfig(method="short", tile_n=128, tile_k=64, stages=2), 9, 300),
+    "short_with_two_row_tiles": (SkinnyConfig(method="short", tile_n=128, tile_k=64, stages=1), 70, 40),
+}
+
 
 class SkinnyConfigTest(ProductTest):
     backend = "skinny"
@@ -38,6 +48,46 @@ class SkinnyConfigTest(ProductTest):
             x, w.mT if transpose_rhs else w, bias=bias, transpose_rhs=transpose_rhs, out_dtype=F32, config=config
         )
         self.assert_close(result, oracle.dense(x, w) + wide(bias))
+
+    @parameterized.product(name=list(DIRECT), dtypes=[(BF16, BF16), (F16, F16), (BF16, F32)])
+    def test_direct_product(self, name, dtypes):
+        (config, m, k), (dtype, out_dtype) = DIRECT[name], dtypes
+        n = config.tile_n + (3 if dtype == F16 else 2)
+        x, w, bias = self.random(2, m, k, dtype=dtype), self.random(2, n, k, dtype=dtype), self.random(n)
+        result = self.matmul(x, w, bias=bias, transpose_rhs=True, out_dtype=out_dtype, config=config)
+        self.assert_close(result, oracle.dense(x, w.mT) + wide(bias), out_dtype)
+
+    @parameterized.product(name=["dot", "dot_of_eight_columns", "short"], layout=["halves", "interleaved", "pair"])
+    def test_direct_gated(self, name, layout):
+        config, m, k = DIRECT[name]
+        n = config.tile_n // 2 + 2
+        x, w, bias = self.random(m, k), self.random(2 * n, k, scale=k**-0.5), self.random(2 * n)
+        acc = oracle.dense(x, w.T) + wide(bias)
+        halves = (acc[:, ::2], acc[:, 1::2]) if layout == "interleaved" else np.hsplit(acc, 2)
+        options = {"epilogue": pg.swiglu("interleaved" if layout == "interleaved" else "halves"), "config": config}
+        given = tuple(np.vsplit(w, 2)) if layout == "pair" else w
+        self.assert_close(self.matmul(x, given, bias=bias, transpose_rhs=True, **options), oracle.swiglu(*halves))
+
+    @parameterized.parameters(
+        ({"method": "dots"}, 1, "method: got 'dots', expected one of 'ring'"),
+        ({"method": "dot"}, 5, "method: got 'dot', expected 'ring' or 'short' for more than 4 rows"),
+        ({"method": "dot", "tile_k": 1024}, 1, "tile_n: got 64, expected a power of two from 1 to 8"),
+        ({"method": "dot", "tile_n": 1}, 1, "tile_k: got 128, expected a multiple of 1024"),
+        ({"method": "short", "split_k": 2}, 1, "split_k: got 2, expected 1 with method='short'"),
+        ({"method": "short", "stages": 8}, 1, "stages: got 8, expected less: the loads take 384 of 128 registers"),
+    )
+    def test_impossible_method(self, fields, m, message):
+        x, w, config = shaped(m, 4096), shaped(4096, 4096), SkinnyConfig(**fields)
+        with self.assertRaisesRegex(ValueError, "config." + message):
+            jax.eval_shape(lambda x, w: self.matmul(x, w, transpose_rhs=True, config=config), x, w)
+
+    def test_direct_methods_need_weights_by_lines(self):
+        with self.assertRaisesRegex(ValueError, r"expected 'ring' unless the weights are \[N, K\]"):
+            self.matmul(self.random(1, 64), self.random(64, 64), config=SkinnyConfig(method="short"))
+
+    def test_blocks_that_start_at_different_steps(self):
+        x, w, config = self.random(3, 4096), self.random(72, 4096), SkinnyConfig(tile_n=16, tile_k=512, split_k=3)
+        self.assert_close(self.matmul(x, w, transpose_rhs=True, config=config), oracle.dense(x, w.T))
 
     @parameterized.parameters(False, True)
     def test_tiles_that_fit_exactly(self, transpose_rhs):

@@ -95,6 +95,14 @@ def _as_operand(array: jax.Array) -> jax.Array:
     return array.astype(jnp.int32) if array.dtype == jnp.bool else array
 
 
+def stores_by_tma(problem: Problem, columns: int) -> bool:
+    """TMA needs aligned rows, and can stop short in a box's `columns` only at the array's edge."""
+    unit = ALIGNMENT_BYTES // problem.out_dtype.itemsize
+    if problem.transpose_out:
+        return problem.m % unit == 0
+    return problem.out_n % unit == 0 and all(end % columns == 0 for *_, end in problem.planes[:-1])
+
+
 def gate_and_up_are_interleaved(problem: Problem, weights: Sequence[Any]) -> bool:
     return problem.gating == "interleaved" and len(weights) == 1
 

@@ -22,6 +22,8 @@ class HopperConfig(Config):
       sort_groups: Visit groups from the tallest tiles to the shortest, which evens out the blocks' work.
       swap: `w` takes wgmma's side of 64 lines, and `x` the flexible one. With False they change places, and so
         do the limits of `tile_m` and `tile_n`; that is for dense, ungated products with plain `[N, K]` weights.
+      split_k: Blocks that share a tile's K, for a product without groups whose tiles are too few for the GPU.
+        They form a cluster, and add their sums in a fixed order.
     """
 
     backend: ClassVar[str] = "hopper"
@@ -36,3 +38,4 @@ class HopperConfig(Config):
     panel_m: int = 8
     sort_groups: bool = False
     swap: bool = True
+    split_k: int = 1

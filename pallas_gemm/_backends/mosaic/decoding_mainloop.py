@@ -94,8 +94,9 @@ class DecodingMainloop:
             self._emit(step, scales, decoder, lambda products, _: products.by_mma(start))
 
         for start in range(0, plan.depth, decoded_products.SPAN):
-            always_holds_some_k = (plan.steps - 1) * plan.depth + start < plan.problem.k
-            pl.when(always_holds_some_k or step.index < plan.steps - 1)(functools.partial(span, start))
+            always_holds_some_k = (plan.all_steps - 1) * plan.depth + start < plan.problem.k
+            holds_some_k = always_holds_some_k or self.stages.along_k(step.index) < plan.all_steps - 1
+            pl.when(holds_some_k)(functools.partial(span, start))
 
     def _emit(self, step: Step, scales: Any, decoder: Decoder, action: Callable[[DecodedProducts, Int], None]) -> None:
         plan, (w, x, _) = self._plan, self.stages.buffers

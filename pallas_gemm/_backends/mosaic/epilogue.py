@@ -42,6 +42,14 @@ class TileEpilogue:
         rows = jnp.minimum(tile.rows - top, self.store.rows)
         return Window(tile.batch, tile.row + top, rows, self._column(strip), tile.column_start, tile.column_end)
 
+    def _place_of(self, number: Any) -> tuple[Any, Any]:
+        """The strip and the top of a fragment."""
+        down = lax.div(number, jnp.int32(self.strips))
+        return number - down * self.strips, down * self.store.rows
+
+    def window_of(self, number: Any) -> Window:
+        return self._window(*self._place_of(number))
+
     def _load(self, ref: Any, start: Any, **options: Any) -> jax.Array:
         return fragments.load(self.store.layout, self.store.rows, ref, start, **options)
 
@@ -119,8 +127,7 @@ class TileEpilogue:
     def write_fill(self, position: Any) -> None:
         @pl.loop(0, self.fragment_count())
         def _(index: Any) -> None:
-            down = lax.div(index, jnp.int32(self.strips))
-            strip, top = index - down * self.strips, down * self.store.rows
+            strip, top = self._place_of(index)
             start = 0, self.tile.row + top, self._column(strip)
             fill = self._load(self.refs.fill, start, transposed=self.problem.transpose_out)
             self.store.write(fill, self._window(strip, top), position + index)

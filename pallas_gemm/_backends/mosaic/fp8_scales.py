@@ -62,7 +62,7 @@ class ScaleRing:
 
         def chunk(index: Any, slot: Any) -> Any:
             ring.wait_until_empty(slot, first + index)
-            self._copy(slot * size, index * size)
+            self._copy(slot * size, self.stages.along_k(index * size))
             arrive_as_warp(ring.full, ring.full_index(slot, self._lane), after_copies=True)
             return ring.after(slot)
 
@@ -104,20 +104,27 @@ class ScaleRing:
             emit = functools.partial(self._emit_block, w, block)
             native(emit, ring, line, step, w.scales, (tile.expert, column), writes=[ring])
 
+    def _within_k(self, step: Int) -> Int:
+        """Steps past the end of K multiply zeros, and must not take a scale from beyond it, which might be NaN."""
+        return step.at_most(self.stages.plan.all_steps - 1)
+
     def _lane_place(self, ring: Any, line: Any, step: Any) -> tuple[Int, Int, Int]:
         """Neighbouring lanes take neighbouring steps. Gives a lane's row, its step, and its word in the ring."""
         shape, lane = self._shape, ptx.thread_in_warpgroup() % LANES
         down, along = lane // shape.chunk_steps, lane % shape.chunk_steps
-        return down, Int.of(step) + along, Int.of(ring) + ((Int.of(line) + along) * shape.line_words + down) * 4
+        return (
+            down,
+            self._within_k(Int.of(step) + along),
+            Int.of(ring) + ((Int.of(line) + along) * shape.line_words + down) * 4,
+        )
 
     def _emit_rows(self, _: Any, ring: Any, line: Any, step: Any, scales: Any, place: Any) -> None:
         shape, (_, planes, count) = self._shape, self.stages.refs.x.scales.shape
         (first_row, rows, plane), (down, own_step, target) = map(Int.of, place), self._lane_place(ring, line, step)
         element = ((first_row + down).widened() * planes + plane.widened()) * count + own_step.widened()
         source = ptx.global_address(scales, element)
-        rows_left = Int((own_step < shape.steps).choose((rows - down).value, Int.of(0).value))
         for top in range(0, shape.rows, LANES // shape.chunk_steps):
-            ptx.copy_word(target + 4 * top, source + 4 * top * planes * count, when=rows_left >= top + 1)
+            ptx.copy_word(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
 
     def _emit_block(self, w: QArray, block: int, _: Any, ring: Any, line: Any, step: Any, ref: Any, place: Any) -> None:
         shape, (down, own_step, target) = self._shape, self._lane_place(ring, line, step)
@@ -125,8 +132,7 @@ class ScaleRing:
         size = None
         if w.scales.dtype.itemsize == 2:  # The word that holds it, but nothing after it: the array may end there.
             element, size = element & -2, (element.narrowed() & 1) * 2 + 2
-        wanted = (down < 1) & (own_step < shape.steps)
-        ptx.copy_word(target + 4 * (shape.rows + block), ptx.global_address(ref, element), wanted, size)
+        ptx.copy_word(target + 4 * (shape.rows + block), ptx.global_address(ref, element), down < 1, size)
 
     def _interpret_chunk(self, step: Any) -> jax.Array:
         stages, shape = self.stages, self._shape
@@ -134,7 +140,7 @@ class ScaleRing:
         if stages.plan.problem.x_format:
             scales = stages.refs.x.scales[...]
             rows = jnp.minimum(stages.first_row + lax.iota(jnp.int32, shape.rows), len(scales) - 1)
-            steps = jnp.minimum(step + lax.iota(jnp.int32, shape.chunk_steps), shape.steps - 1)
+            steps = jnp.minimum(step + lax.iota(jnp.int32, shape.chunk_steps), stages.plan.all_steps - 1)
             chunk = chunk.at[:, : shape.rows].set(scales[rows, stages.tile.plane, steps[:, None]])
         for block in range(stages.plan.config.tile_n // COLUMNS if stages.plan.problem.w_format else 0):
             w, column = stages.weights(block * COLUMNS)
@@ -157,11 +163,12 @@ class ScaleRing:
             for block, ((source, _), column) in enumerate(zip(sources, columns, strict=True)):
                 address, size = start + (first_w_row // COLUMNS + shape.rows + block) * 4, source.scales.dtype.itemsize
                 if size == 2:
-                    address += ((weight_scales.first_element(source, expert, Int.of(column)).narrowed() + step) & 1) * 2
+                    first = weight_scales.first_element(source, expert, Int.of(column)).narrowed()
+                    address += ((first + self._within_k(step)) & 1) * 2
                 w.append(ptx.load_shared_unsigned(ptx.varying(address), 8 * size).as_scalar())
             return ScaleBits(x, w)
 
-        scalars = map(jnp.int32, (line, step, stages.tile.expert, stages.first_w_row))
+        scalars = map(jnp.int32, (line, stages.along_k(step), stages.tile.expert, stages.first_w_row))
         results = ScaleBits([[INT, INT] for _ in tops], [INT] * len(sources))
         return native(emit, self._slots.lines, [column for _, column in sources], *scalars, results=results)
 

@@ -11,6 +11,7 @@ import numpy as np
 from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic.fp8_scale_plan import ScaleRingPlan
+from pallas_gemm._backends.operands import stores_by_tma
 from pallas_gemm._problem import Problem
 from pallas_gemm._schedule import Schedule, ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
@@ -44,10 +45,11 @@ def mainloop_for(problem: Problem) -> MainloopName:
 class Plan:
     problem: Problem
     config: HopperConfig
+    is_long: bool = False  # Whether blocks take several tiles each.
 
     @property
     def cluster_size(self) -> int:
-        return self.config.cluster_m * self.config.cluster_n
+        return self.config.cluster_m * self.config.cluster_n * self.config.split_k
 
     @property
     def readers(self) -> int:
@@ -124,8 +126,18 @@ class Plan:
         return self.mainloop == "plain" or (self.mainloop == "decoding" and not is_full)
 
     @property
-    def steps(self) -> int:
+    def all_steps(self) -> int:
         return max(ceil_div(self.problem.k, self.depth), 1)
+
+    @property
+    def steps(self) -> int:
+        """Of each block. Those past the end of K multiply zeros."""
+        return ceil_div(self.all_steps, self.config.split_k)
+
+    @property
+    def inbox_bytes(self) -> int:
+        """For the sums that a cluster's later blocks send to its first."""
+        return 0 if self.config.split_k == 1 else (self.config.split_k - 1) * self.tallest * self.config.tile_n * 4
 
     @property
     def blocks(self) -> int:
@@ -161,7 +173,7 @@ class Plan:
 
     def _room_beside(self, stages: int) -> int:
         operands = (self.config.tile_m * self.x_boxes * _ROW_BYTES + self.config.tile_n * self.w_row_bytes) * stages
-        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands
+        return _SHARED_BYTES - _BOOKKEEPING_BYTES - operands - self.inbox_bytes
 
     @property
     def _fewest_store_bytes(self) -> int:
@@ -201,6 +213,14 @@ class Plan:
         room = self._room_beside(self.stages) - (self.scale_ring.bytes if self.scale_ring else 0)
         return min(room // self._buffer_pair_bytes(self.store_rows), 8)
 
+    @functools.cached_property
+    def paces_stores(self) -> bool:
+        """If a whole tile can wait in the buffers. Consumers that take turns spread their stores by themselves."""
+        problem, config = self.problem, self.config
+        if config.pingpong or not self.is_long or problem.transpose_out or not stores_by_tma(problem, _COLUMNS):
+            return False
+        return self.store_buffers >= ceil_div(self.tallest, self.store_rows) * self.strips
+
     def schedule(self, fills: bool) -> Schedule:
         config, problem = self.config, self.problem
         return Schedule(
@@ -236,8 +256,12 @@ class Plan:
         for field in ("cluster_m", "cluster_n"):
             if not is_multiple(getattr(config, field), 1, 2):
                 return refuse(field, "1 or 2")
-        if self.cluster_size > 2:
-            return refuse("cluster_n", "1 when cluster_m is 2, since a cluster has at most 2 blocks")
+        if config.cluster_m * config.cluster_n > 2:
+            return refuse("cluster_n", "1 when cluster_m is 2, since at most 2 blocks share operands")
+        if not is_multiple(config.split_k, 1, 8):
+            return refuse("split_k", "1 to 8, the blocks that a cluster can have")
+        if config.split_k > 1 and (self.cluster_size > config.split_k or self.problem.groups is not None):
+            return refuse("split_k", "1 for groups, and when cluster_m or cluster_n is 2")
         if not is_multiple(config.panel_m, 1, 2**15):
             return refuse("panel_m", "a positive integer up to 32768")
         for field, step in (("tile_m", 16), ("row_step", 8 * config.cluster_n)):
@@ -258,7 +282,7 @@ class Plan:
             limit = f"at most {self.tallest_possible} with this tile_n and pingpong"
             return refuse("tile_m", f"{limit}, for accumulators to fit the registers")
         if self.most_stages < 2:
-            return refuse("tile_m", "less, for two stages to fit shared memory")
+            return refuse("split_k" if config.split_k > 1 else "tile_m", "less, for two stages to fit shared memory")
         if config.stages is not None and not (is_multiple(config.stages, 1, self.most_stages) and config.stages > 1):
             return refuse("stages", f"None, or 2 to {self.most_stages}, the most that shared memory holds of this tile")
         return None

@@ -4,12 +4,14 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import tma
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import Plan
+from pallas_gemm._backends.mosaic.launch import RANK_AXIS
 from pallas_gemm._backends.mosaic.ring import Ring
 from pallas_gemm._problem import Arrays
 from pallas_gemm._qarray import values_of
@@ -69,6 +71,10 @@ class Stages:
     def first_row(self) -> Any:
         return self.tile.batch * self.plan.problem.m + self.tile.row
 
+    def along_k(self, step: Any) -> Any:
+        """One of this block's steps, counted among those of its whole cluster."""
+        return step if self.plan.config.split_k == 1 else step + lax.axis_index(RANK_AXIS) * self.plan.steps
+
     def weights(self, offset: int) -> tuple[Any, Any]:
         """The operand and the column that the `offset`-th column of weights comes from."""
         problem, weights, column = self.plan.problem, self.refs.w, self.tile.column
@@ -85,7 +91,7 @@ class Stages:
 
     def boxes(self, heights: list[int], height_index: Any, slot: Any, step: Any) -> list[tma.Box]:
         plan, config, tile, buffers = self.plan, self.plan.config, self.tile, self.buffers
-        boxes = []
+        boxes, step = [], self.along_k(step)
         for row in range(0, config.tile_n, plan.w_box_rows):
             (source, column), k = self.weights(row), step * buffers.w.shape[1]
             start = (tile.expert, column, k) if plan.problem.transpose_rhs else (tile.expert, k, column)

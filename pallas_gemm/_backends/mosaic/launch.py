@@ -48,6 +48,14 @@ def gather_warps() -> None:
         _jax_private.native(lambda _: mgpu.warpgroup_barrier())
 
 
+def commit_shared() -> None:
+    """Lets TMA see what this thread has written to shared memory. Unlike Pallas's own, it waits for no other."""
+    if interpreting():
+        plgpu.commit_smem()
+    else:
+        _jax_private.native(lambda _: ptx.fence_shared_for_tma())
+
+
 def plain_loop[C](count: Any, body: Callable[[Any, C], C], carry: C) -> C:
     """A `fori_loop` from 0 that LLVM cannot see through, and so neither peels nor unrolls.
 

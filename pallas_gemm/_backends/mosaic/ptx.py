@@ -174,6 +174,10 @@ def warp_maximum(value: Int) -> Int:
     return Int(asm("redux.sync.max.s32 $0, $1, -1;", value, returns=integer_type()))
 
 
+def sleep(nanoseconds: int) -> None:
+    asm(f"nanosleep.u32 {nanoseconds};")
+
+
 def sync_block() -> None:
     asm("bar.sync 0;")
 

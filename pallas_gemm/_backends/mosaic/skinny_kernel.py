@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import cp_async, epilogue, launch, mma, partial_sums
 from pallas_gemm._backends.mosaic.dependent_launch import DependentLaunch
-from pallas_gemm._backends.mosaic.ring import Ring, barrier_writes
+from pallas_gemm._backends.mosaic.ring import Ring, barrier_writes, wrap
 from pallas_gemm._backends.mosaic.skinny_plan import Plan
 from pallas_gemm._backends.mosaic.store import DirectStore
 from pallas_gemm._device import Device
@@ -89,6 +89,8 @@ class _Block:
     def _copies(self, step: Any, slot: Any) -> list[cp_async.Copy]:
         """The weights' parts, then x."""
         plan, problem, tile = self.plan, self.plan.problem, self.tile
+        if plan.staggers:
+            step = wrap(step + quotient(tile.column, plan.out_width), plan.steps)
         k = (lax.axis_index(launch.RANK_AXIS) * plan.steps + step) * plan.config.tile_k
         whole_k = problem.k == plan.config.split_k * plan.steps * plan.config.tile_k
         inside = whole_k and problem.out_n % plan.out_width == 0

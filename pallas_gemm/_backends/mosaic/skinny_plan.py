@@ -76,6 +76,11 @@ class Plan:
         return max(ceil_div(self.problem.k, self.config.tile_k * self.config.split_k), 1)
 
     @property
+    def staggers(self) -> bool:
+        """Whether blocks start at different steps. With this stride, equal steps would crowd a few banks."""
+        return self.problem.transpose_rhs and self.problem.k % 4096 == 0
+
+    @property
     def stages(self) -> int:
         return min(self.config.stages, self.steps)
 

@@ -15,11 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 from pallas_gemm._backends.mosaic import fragments, ptx, tma
-from pallas_gemm._backends.mosaic.launch import interpreting
+from pallas_gemm._backends.mosaic.launch import commit_shared, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import wrap
 from pallas_gemm._backends.mosaic.store import Window, interpret_store, store_element
-from pallas_gemm._backends.operands import ALIGNMENT_BYTES
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES, stores_by_tma
 from pallas_gemm._jax_private import native
 from pallas_gemm._problem import Problem
 
@@ -53,11 +53,7 @@ class StagedStore:
 
     @property
     def _uses_tma(self) -> bool:
-        """TMA needs aligned rows, and can stop short in a box's columns only at the array's edge."""
-        problem, unit = self.problem, ALIGNMENT_BYTES // self._itemsize
-        if problem.transpose_out:
-            return problem.m % unit == 0
-        return problem.out_n % unit == 0 and all(end % self.layout.columns == 0 for *_, end in problem.planes[:-1])
+        return stores_by_tma(self.problem, self.layout.columns)
 
     def _is_whole_box(self, window: Window) -> Any:
         """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
@@ -71,25 +67,55 @@ class StagedStore:
         """With several buffers one barrier serves twice: after it, this one is filled, and the next is free."""
         count = self.buffers.shape[1]
         slot = wrap(position, count)
+        if count == 1:
+            self._wait_for_buffers(pending=0)
+        self.stage(fragment, slot)
+        if self._uses_tma or interpreting():
+            commit_shared()
+        self._wait_for_buffers(pending=max(count - 2, 0))
+        self.send(window, slot)
+
+    def _wait_for_buffers(self, pending: int) -> None:
+        def emit(_: Any) -> None:
+            if self._uses_tma:
+                ptx.wait_until_stores_have_read(pending)
+            mgpu.warpgroup_barrier()
+
         if interpreting():
-            if count == 1:
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            buffer, values = self.buffers.at[self.consumer, slot], fragment if self.transposes else fragment.T
-            buffer[pl.ds(0, len(values))] = values.astype(self.problem.out_dtype)
-            plgpu.commit_smem()
-            plgpu.wait_smem_to_gmem(max(count - 2, 0), wait_read_only=True)
-            self._interpret_copy(buffer, window)
+            plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
+        else:
+            native(emit)
+
+    def _with_buffer(self, slot: Any, action: Callable[..., None], *values: Any) -> None:
+        """Calls `action(lowering, the buffer's address, *values)`."""
+
+        def emit(lowering: Any, buffers: Any, index: Any, *values: Any) -> None:
+            size = self.rows * self.layout.columns * self._itemsize
+            action(lowering, Int.of(buffers) + Int.of(index) * size, *values)
+
+        index = jnp.int32(self.consumer * self.buffers.shape[1] + slot)
+        native(emit, self.buffers, index, *values, writes=[self.buffers, self.out])
+
+    def stage(self, fragment: jax.Array, slot: Any) -> None:
+        if interpreting():
+            values = fragment if self.transposes else fragment.T
+            self.buffers[self.consumer, slot, pl.ds(0, len(values))] = values.astype(self.problem.out_dtype)
+            return
+        fill = self._stage_floats if self._itemsize == 4 else self._stage_halves
+        self._with_buffer(slot, lambda _, buffer, fragment: fill(fragment, buffer), fragment)
+
+    def send(self, window: Window, slot: Any) -> None:
+        """Starts the copy of a buffer that all its writers have committed."""
+        if interpreting():
+            self._interpret_copy(self.buffers.at[self.consumer, slot], window)
             return
 
-        def with_buffer(action: Callable[..., None], *values: Any) -> None:
-            def emit(lowering: Any, buffers: Any, index: Any, out: Any, window: Window, *values: Any) -> None:
-                buffer = Int.of(buffers) + Int.of(index) * (self.rows * self.layout.columns * self._itemsize)
-                action(lowering, buffer, out, Window(*map(Int.of, window)), *values)
+        def with_buffer(copy: Callable[..., None]) -> None:
+            def action(lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+                copy(lowering, buffer, out, Window(*map(Int.of, window)))
 
-            index = self.consumer * count + slot
-            native(emit, self.buffers, index, self.out, window, *values, writes=[self.buffers, self.out])
+            self._with_buffer(slot, action, self.out, window)
 
-        with_buffer(self._fill_buffer, fragment)
         if self._uses_tma and self.transposes and self.has_only_whole_boxes:
             with_buffer(self._copy_transposed)
         elif self._uses_tma and self.transposes:
@@ -112,16 +138,9 @@ class StagedStore:
         byte, box_bytes = minor * self._itemsize, self.buffers.shape[2] * self.swizzle
         return byte // self.swizzle * box_bytes + tma.swizzled(major, byte % self.swizzle, self.swizzle)
 
-    def _fill_buffer(self, _: Any, buffer: Int, out: Any, window: Window, fragment: Any) -> None:
-        count = self.buffers.shape[1]
-        if count == 1:
-            ptx.wait_until_stores_have_read(0)
-            mgpu.warpgroup_barrier()
-        (self._stage_floats if self._itemsize == 4 else self._stage_halves)(fragment, buffer)
-        if self._uses_tma:
-            ptx.fence_shared_for_tma()
-            ptx.wait_until_stores_have_read(max(count - 2, 0))
-        mgpu.warpgroup_barrier()
+    def _leader(self, lowering: Any) -> Any:
+        """The thread that starts a copy by TMA."""
+        return lowering.warpgroup_leader
 
     def _stage_floats(self, fragment: Any, buffer: Int) -> None:
         major, minor = self._oriented(*self.layout.origin()[::-1])
@@ -156,14 +175,14 @@ class StagedStore:
         end_row = window.batch * self.problem.m + window.row + window.rows
         for address, across in self._boxes(buffer):
             start = end_row, Int.of(self.rows) - window.rows, window.column + across
-            wanted = (window.column + across < window.end) & Int(lowering.warpgroup_leader)
+            wanted = (window.column + across < window.end) & Int(self._leader(lowering))
             ptx.store_box(address, tensor_map, start, wanted)
 
     def _copy_transposed(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
         box = 1, self.layout.columns, self.swizzle // self._itemsize
         tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
         for address, down in self._boxes(buffer):
-            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(lowering.warpgroup_leader)
+            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(self._leader(lowering))
             ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
 
     def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:

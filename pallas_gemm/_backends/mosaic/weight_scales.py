@@ -63,7 +63,7 @@ def load(stages: Stages, step: Any, places: Callable[[], Sequence[tuple[Int, Int
                 bits.append(ptx.load_global_unsigned(address, 8 * w.scales.dtype.itemsize).as_scalar())
             return bits
 
-        first = jnp.int32(step * (stages.plan.depth // format.block_k))
+        first = jnp.int32(stages.along_k(step) * (stages.plan.depth // format.block_k))
         return native(emit, w.scales, stages.tile.expert, column, first, results=[INT] * count)
 
     return [of_block(*stages.weights(block * COLUMNS)) for block in range(stages.plan.blocks)]
@@ -93,7 +93,7 @@ def interpret_load(stages: Stages, block: int, step: Any) -> jax.Array:
     """The interpreter's twin of `load`: a block's scales for one step, `[64, scales in a step]`."""
     w, column = stages.weights(block * COLUMNS)
     each = stages.plan.depth // FORMATS[w.format].block_k
-    return interpret_gather(w, (stages.tile.expert, column, step * each), (COLUMNS, each))
+    return interpret_gather(w, (stages.tile.expert, column, stages.along_k(step) * each), (COLUMNS, each))
 
 
 def interpret_gather(w: QArray, start: tuple[Any, Any, Any], shape: tuple[int, int]) -> jax.Array:
