@@ -18,9 +18,14 @@ from jax._src.pallas.mosaic_gpu import lowering
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
 from jax.extend import core
 
 from pallas_gemm import _jax_private_rules
+
+# Mosaic runs ptxas to ask its version for every conversion of a bool, which adds half a second to a kernel.
+if (_extension := getattr(mgpu_lib, "_mosaic_gpu_ext", None)) and hasattr(_extension, "_get_ptxas_isa_version"):
+    _extension._get_ptxas_isa_version = functools.cache(_extension._get_ptxas_isa_version)
 
 _native_p = core.Primitive("pallas_gemm_native")
 _native_p.multiple_results = True

@@ -11,6 +11,7 @@ import jax
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from pallas_gemm import _jax_private
 from pallas_gemm._backends.mosaic import launch
 from tests.absent_gpu import CAN_COMPILE, compile_for_h100
 from tests.harness import shaped
@@ -69,3 +70,10 @@ class StartupTest(parameterized.TestCase):
             compiled = compile_for_h100(model, shaped(24, 520), [shaped(520, 520)] * 32)
         self.assertEqual(compiled.launches.count("custom-call"), 32)
         self.assertEqual((traced.call_count, compiled.ptx.count(".entry")), (1, 1))
+
+    @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
+    def test_ptxas_is_asked_its_version_once(self):
+        compile_for_h100(pg.matmul, shaped(520, 520), shaped(520, 520))
+        asked = _jax_private.mgpu_lib._mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
+        self.assertEqual(asked.misses, 1)
+        self.assertGreater(asked.hits, 10)

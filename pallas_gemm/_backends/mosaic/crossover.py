@@ -21,7 +21,7 @@ def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
     if device.capability >= 120:  # It has neither wgmma nor tcgen05.
         return None if problem.m <= 64 else f"{problem.m} rows are past its crossover"
     tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 64)
-    if problem.k <= 256 and tiles >= 4 * device.cores:
+    if problem.k <= 256 and tiles >= 4 * device.cores and not (problem.m <= 16 and problem.transpose_rhs):
         return "with many tiles and a short K, storing takes the time, and its stores are not staged"
     if problem.m <= 32:
         return None

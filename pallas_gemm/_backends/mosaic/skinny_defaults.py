@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 
+from pallas_gemm._backends.mosaic.direct_plan import WARPGROUP_K, DirectPlan, plan_for
 from pallas_gemm._backends.mosaic.skinny_plan import Plan
 from pallas_gemm._device import Device
 from pallas_gemm._problem import Problem
@@ -12,6 +13,7 @@ from pallas_gemm.configs import SkinnyConfig
 _WIDTHS = (16, 32, 64, 128)
 _STAGE_BYTES = 16 * 1024  # Of weights.
 _BYTES_IN_FLIGHT = 64 * 1024  # Of weights, on each multiprocessor: enough to keep memory busy.
+_LONGEST_SHORT_K = 512
 _SHORTEST_SHARE_OF_K = 512  # Below this, adding the shares costs more than splitting gains.
 
 
@@ -26,13 +28,41 @@ def _config(problem: Problem, device: Device, tile_n: int, split_k: int) -> Skin
     return dataclasses.replace(config, stages=min(wanted, Plan(problem, config).stages_that_fit(device.shared_bytes)))
 
 
+def _dot(problem: Problem, device: Device, tile_n: int) -> SkinnyConfig:
+    """In as few rounds as the registers allow."""
+    config = SkinnyConfig(method="dot", tile_n=tile_n, tile_k=WARPGROUP_K * (1 if problem.k <= 4096 else 2), stages=1)
+    deeper = (dataclasses.replace(config, stages=stages) for stages in range(8, 1, -1))
+    plans = (plan for each in deeper if (plan := DirectPlan(problem, each)).fault(device) is None)
+    best = min(plans, key=lambda plan: (plan.rounds, plan.stages), default=None)
+    return config if best is None else dataclasses.replace(config, stages=best.stages)
+
+
+def _direct(problem: Problem, device: Device) -> SkinnyConfig | None:
+    """Where going without a ring is faster."""
+    gate_parts = 2 if problem.gating else 1
+    if problem.m == 1 and problem.k > _LONGEST_SHORT_K:
+        return _dot(problem, device, max(gate_parts, 4 if problem.k <= 1024 else 2 if problem.k <= 2048 else 1))
+    is_short = problem.k <= _LONGEST_SHORT_K and problem.m <= 16
+    # Its blocks take 64 columns, so beyond a few lines of K it needs many.
+    if is_short and (problem.k <= 256 or problem.batch * problem.n >= 128 * device.cores):
+        return SkinnyConfig(method="short", tile_n=64 * gate_parts, tile_k=64, stages=2)
+    return None
+
+
 def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
     configs = (_config(problem, device, *choice) for choice in itertools.product(_WIDTHS, (1, 2, 3, 4)))
-    return [config for config in configs if Plan(problem, config).fault(device) is None]
+    dots = (_dot(problem, device, tile_n) for tile_n in (1, 2, 4))
+    shorts = (SkinnyConfig(method="short", tile_n=tile_n, tile_k=64, stages=2) for tile_n in (64, 128))
+    return [config for config in (*dots, *configs, *shorts) if plan_for(problem, config).fault(device) is None]
 
 
 @functools.lru_cache(maxsize=1024)
 def default_config(problem: Problem, device: Device) -> SkinnyConfig:
+    direct = _direct(problem, device)
+    return direct if direct and DirectPlan(problem, direct).fault(device) is None else _with_ring(problem, device)
+
+
+def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
     def tiles(tile_n: int) -> int:
         return Plan(problem, SkinnyConfig(tile_n=tile_n)).tiles
 

@@ -6,7 +6,7 @@ import functools
 import jax.numpy as jnp
 
 from pallas_gemm._backends import operands
-from pallas_gemm._backends.mosaic import hopper_defaults, hopper_plan
+from pallas_gemm._backends.mosaic import hopper_model, hopper_plan
 from pallas_gemm._backends.mosaic.blackwell import plan as blackwell_plan
 from pallas_gemm._backends.mosaic.blackwell.shapes import LANES, Side
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH
@@ -53,7 +53,7 @@ def for_hopper(problem: WeightGradient, device: Device) -> hopper_plan.Plan:
         shapes.append(HopperConfig(tile_m=256, tile_n=128, cluster_n=2, pingpong=False))
     tallest = round_up(problem.p, BOX_COLUMNS)
     configs = [dataclasses.replace(each, tile_m=min(each.tile_m, tallest), row_step=BOX_COLUMNS) for each in shapes]
-    return hopper_plan.Plan(product, min(configs, key=lambda each: hopper_defaults.nanoseconds(product, each, device)))
+    return hopper_plan.Plan(product, min(configs, key=lambda each: hopper_model.nanoseconds(product, each, device)))
 
 
 class _BlackwellPlan(blackwell_plan.Plan):
