@@ -87,6 +87,9 @@ class Consumer:
             ring.wait_until_full(ring.slot(first), lane)
         start = mainloop.start(), ring.slot(first), ring.slot(first)
 
+        # Such a mainloop feels every instruction. Groups have more heights, and would compile too slowly.
+        unrolled = 2 if mainloop.waits_ahead and plan.steps % 2 == 0 and plan.problem.groups is None else 1
+
         def loop(height: int) -> Any:
             def step(index: Any, carry: Any) -> Any:
                 state, previous, slot = carry
@@ -102,7 +105,10 @@ class Consumer:
                 state = mainloop.multiply(state, Step(index, slot, height, release_previous, wait_for_next))
                 return state, slot, ring.after(slot)
 
-            state, _, _ = launch.plain_loop(plan.steps, step, start)
+            def two_steps(index: Any, carry: Any) -> Any:
+                return step(2 * index + 1, step(2 * index, carry))
+
+            state, _, _ = launch.plain_loop(plan.steps // unrolled, two_steps if unrolled == 2 else step, start)
             mainloop.finish()
             return state
 

@@ -20,7 +20,6 @@ _NARROW = HopperConfig(tile_m=128, tile_n=64)
 _PLAIN_SHAPES = (  # Earlier ones win ties.
     HopperConfig(tile_m=256, tile_n=128, pingpong=False, cluster_n=2),
     _WIDE_PAIR,
-    HopperConfig(tile_m=192, tile_n=128, cluster_n=2),
     HopperConfig(tile_m=128, tile_n=192, cluster_m=2),
     HopperConfig(tile_m=192, tile_n=128, cluster_m=2),
     _PINGPONG,
@@ -131,7 +130,15 @@ def default_config(problem: Problem, device: Device) -> HopperConfig:
         preferred = _preferred_for_groups(problem)
         if model.waves(problem, preferred, device) >= 2:
             return preferred
-    return candidate_configs(problem, device)[0]
+    return _with_paced_stores(problem, candidate_configs(problem, device)[0], device)
+
+
+def _with_paced_stores(problem: Problem, config: HopperConfig, device: Device) -> HopperConfig:
+    """The tallest tile does better to give its fourth stage to its stores."""
+    shallower = dataclasses.replace(config, stages=3)
+    is_tallest = config.swap and (config.tile_m, config.tile_n) == (256, 128) and mainloop_for(problem) == "plain"
+    is_long = is_tallest and model.waves(problem, config, device) > 2
+    return shallower if is_long and Plan(problem, shallower, is_long=True).paces_stores else config
 
 
 def _preferred_for_groups(problem: Problem) -> HopperConfig:

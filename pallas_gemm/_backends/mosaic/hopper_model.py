@@ -15,7 +15,7 @@ _APART_IN_K = 0.4  # More for each further block of a split: only neighbours tha
 _ROW_READ_AGAIN = 0.5
 _ABSENT_ROW = 2.5  # TMA is slower to fill one with zeros than to load one.
 _ROW_OUT_OF_L2 = 0.17  # The chip is limited by power, so these bytes cost time even when they overlap.
-_ELEMENT_OF_EPILOGUE = 0.06
+_ELEMENT_OF_EPILOGUE = 0.045
 _ADDING_SPLITS = 500
 _ELEMENT_SENT = 0.1
 _FP8_STAGE = 50
@@ -24,8 +24,8 @@ _FP8_COLUMN = 1.0
 _DECODING_CYCLES = 28  # For one instruction's weights. They add to the instruction's own.
 _DECODING_START = 400  # Cycles, for each stage.
 _LONE_CONSUMER = 1.13  # With no second warp to fill its waits.
-_SHARING_X = 1.04  # Such pairs are slower than their bytes explain.
 _SHORT_PAIRING = 1.05  # One wave is too short to meet the power limit, so pairing only adds waiting.
+_SHORT_SHARING_OF_X = 1.15
 _LOADING_SHARE = 0.08  # Of the shorter of loading and multiplying, which never quite hides behind the longer.
 MIRRORING = 1.02  # A transposed store takes more and smaller steps.
 
@@ -85,7 +85,7 @@ def _stage(plan: Plan, rows: int) -> float:
         loading += _read_again(plan, x_rows, w_rows) * _ROW_READ_AGAIN
         loading += -problem.n % config.tile_n / ceil_div(max(problem.n, 1), config.tile_n) * _ABSENT_ROW
     shorter, longer = sorted([_multiplying(plan, rows) + from_l2, loading])
-    return (longer + _LOADING_SHARE * shorter) * (_SHARING_X if config.cluster_n > 1 else 1)
+    return longer + _LOADING_SHARE * shorter
 
 
 def nanoseconds(problem: Problem, config: HopperConfig, device: Device) -> float:
@@ -94,6 +94,6 @@ def nanoseconds(problem: Problem, config: HopperConfig, device: Device) -> float
     if config.split_k > 1:
         return math.ceil(count) * (mainloop + epilogue + _ADDING_SPLITS + plan.inbox_bytes / 4 * _ELEMENT_SENT)
     if count <= 1 and plan.cluster_size > 1:
-        mainloop *= _SHORT_PAIRING
+        mainloop *= _SHORT_PAIRING if config.cluster_m > 1 else _SHORT_SHARING_OF_X
     count = max(count if problem.groups else math.ceil(count), 1)
     return count * mainloop + epilogue * (1.5 if config.pingpong else count)

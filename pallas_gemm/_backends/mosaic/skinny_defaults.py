@@ -22,7 +22,8 @@ def _config(problem: Problem, device: Device, tile_n: int, split_k: int) -> Skin
     config = SkinnyConfig(tile_n=tile_n, split_k=split_k)
     crowded = Plan(problem, config).tiles * split_k > device.cores
     share_of_k = 1 << max(problem.k // split_k - 1, 0).bit_length()
-    tile_k = min(_STAGE_BYTES // (2 if crowded else 1) // (2 * tile_n), share_of_k, 512 if problem.m <= 16 else 128)
+    deepest = 512 if problem.m <= 16 else 256 if problem.m <= 32 and split_k == 1 else 128
+    tile_k = min(_STAGE_BYTES // (2 if crowded else 1) // (2 * tile_n), share_of_k, deepest)
     config = dataclasses.replace(config, tile_k=max(tile_k, 64, 2048 // tile_n))
     wanted = max(_BYTES_IN_FLIGHT // (2 if crowded else 1) // (2 * tile_n * config.tile_k), 4)
     return dataclasses.replace(config, stages=min(wanted, Plan(problem, config).stages_that_fit(device.shared_bytes)))
@@ -74,7 +75,8 @@ def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
     # [K, N] weights need 128 bytes in a row.
     narrowest = (16 if problem.transpose_rhs else 64) * (2 if problem.gating else 1)
     if problem.m > 16:  # Every block reads its share of x, which a wide tile pays for.
-        choices = [(width, split) for width in (64, 32) if width >= narrowest for split in (1, 2, 3, 4)]
+        widths = [32, 64] if problem.m <= 32 else [64, 32]  # The first wins a tie.
+        choices = [(width, split) for width in widths if width >= narrowest for split in (1, 2, 3, 4)]
         if fitting := [choice for choice in choices if fits(*choice)]:
             return _config(problem, device, *max(fitting, key=lambda choice: tiles(choice[0]) * choice[1]))
         narrowest = max(narrowest, 64)

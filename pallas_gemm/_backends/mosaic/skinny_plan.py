@@ -77,8 +77,11 @@ class Plan:
 
     @property
     def staggers(self) -> bool:
-        """Whether blocks start at different steps. With this stride, equal steps would crowd a few banks."""
-        return self.problem.transpose_rhs and self.problem.k % 4096 == 0
+        """Whether blocks start at different steps. With this stride, equal steps would crowd a few banks.
+
+        They then no longer share their trips for x, so that must be small.
+        """
+        return self.problem.m <= 16 and self.problem.transpose_rhs and self.problem.k % 4096 == 0
 
     @property
     def stages(self) -> int:
