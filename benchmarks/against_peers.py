@@ -1,6 +1,6 @@
 """Times pallas_gemm beside XLA and, where it is installed, PyTorch, on the GPU at hand.
 
-python -m benchmarks.against_peers [models] [formats] [swiglu] [others]
+python -m benchmarks.against_peers [models] [formats] [swiglu] [others] [narrow]
 """
 
 import argparse
@@ -58,6 +58,18 @@ OTHER_CASES = (
     blockwise(1000, 2304, 7168),
     blockwise(3000, 1536, 4096, experts=128),
     weights_in("mxfp4", 1300, 2880, 2880, experts=32),
+)
+
+# Too few tiles for the GPU, unless K is split.
+NARROW_CASES = (
+    Case("dense", 128, 4096, 14336),
+    Case("dense", 128, 2048, 4096),
+    Case("dense", 512, 512, 8192),
+    Case("dense", 4096, 128, 7168),
+    blockwise(64, 2112, 7168),
+    blockwise(128, 4096, 7168),
+    weights_in("mxfp4", 8, 4096, 4096),
+    weights_in("fp8_128x128", 16, 4096, 14336),
 )
 
 FORMAT_CASES = tuple(
@@ -140,7 +152,9 @@ def main() -> int:
         "--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow to compile"
     )
     parser.add_argument("--plot", help="draw the models suite into this file; needs matplotlib")
-    parser.add_argument("suites", nargs="*", choices=["models", "formats", "swiglu", "others"], help="default: all")
+    parser.add_argument(
+        "suites", nargs="*", choices=["models", "formats", "swiglu", "others", "narrow"], help="default: all"
+    )
     arguments = parser.parse_args()
     if not _timing.on_gpu():
         parser.error("this needs a GPU; `pallas-gemm bench` runs anywhere")
@@ -148,6 +162,7 @@ def main() -> int:
         "models": lambda: _against_peers(MODEL_CASES, not arguments.no_ragged_dot),
         "formats": lambda: _formats(not arguments.no_ragged_dot),
         "swiglu": _cost_of_swiglu,
+        "narrow": lambda: _against_peers(NARROW_CASES, with_ragged_dot=False),
         "others": lambda: _against_peers(OTHER_CASES, not arguments.no_ragged_dot),
     }
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; {_timing.method()}")

@@ -52,8 +52,11 @@ def requested_backend(backend: Any, config: Any) -> str | None:
 
 
 def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:
-    choice = untuned(problem, device, backend, config)
-    return choice if config else _tuned(problem, device, backend, choice.rejected) or choice
+    return (config is None and _tuned(problem, device, backend)) or untuned(problem, device, backend, config)
+
+
+def _unable_backends(problem: Problem, device: Device) -> dict[str, str]:
+    return {name: reason for name in _MODULES if (reason := load_backend(name).why_not(problem, device)) is not None}
 
 
 def able_backends(problem: Problem, device: Device) -> list[str]:
@@ -77,10 +80,9 @@ def _why_unbuilt(name: str, device: Device) -> str | None:
 
 
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
-    reasons = {name: load_backend(name).why_not(problem, device) for name in _MODULES}
-    rejected = {name: reason for name, reason in reasons.items() if reason is not None}
+    rejected = _unable_backends(problem, device)
     if backend is None:
-        for backend in (name for name in _MODULES if reasons[name] is None):
+        for backend in [name for name in _MODULES if name not in rejected]:
             if (reason := load_backend(backend).why_slow(problem, device) or _why_unbuilt(backend, device)) is None:
                 break
             rejected[backend] = reason
@@ -94,7 +96,7 @@ def untuned(problem: Problem, device: Device, backend: str | None = None, config
     return Choice(backend, config, rejected)
 
 
-def _tuned(problem: Problem, device: Device, backend: str | None, rejected: dict[str, str]) -> Choice | None:
+def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | None:
     for config in _tuning_cache.fastest_first(problem, device):
         able = able_backends(problem, device)
         if config.backend not in able or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
@@ -102,7 +104,8 @@ def _tuned(problem: Problem, device: Device, backend: str | None, rejected: dict
         if fault := load_backend(config.backend).config_fault(problem, config, device):
             _tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")
             return None
-        reasons = rejected | dict.fromkeys(() if backend else able, f"tuning found {config.backend!r} faster")
+        slower = dict.fromkeys(() if backend else able, f"tuning found {config.backend!r} faster")
+        reasons = _unable_backends(problem, device) | slower
         return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})
     return None
 

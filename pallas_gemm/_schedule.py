@@ -130,7 +130,7 @@ class Schedule:
             return (rank if self.cluster_m > 1 else 0), (rank if self.cluster_n > 1 else 0)
         return rank & 1, rank >> 1
 
-    def _tile(self, index: Any, rank: Any, span: "_Span", batch: Any) -> Tile:
+    def tile_in(self, index: Any, rank: Any, span: "Span", batch: Any) -> Tile:
         """Tile `index` of a span of rows. Tiles go down each panel's columns, and panels alternate direction."""
         panel = quotient(index, self.panel_m * self.column_tiles)
         index -= panel * (self.panel_m * self.column_tiles)
@@ -183,8 +183,8 @@ class Schedule:
 
         def tile_at(index: Any) -> Tile:
             batch = quotient(index, row_tiles * self.column_tiles) if self.problem.batch > 1 else 0
-            span = _Span(0, self.problem.m, batch if self.problem.experts > 1 else 0, row_tiles, height)
-            return self._tile(index - batch * (row_tiles * self.column_tiles), rank, span, batch)
+            span = Span(0, self.problem.m, batch if self.problem.experts > 1 else 0, row_tiles, height)
+            return self.tile_in(index - batch * (row_tiles * self.column_tiles), rank, span, batch)
 
         return take_turns(turn, self.most_tiles, tile_at).carry
 
@@ -211,8 +211,8 @@ class Schedule:
 
                 def tile_at(index: Any) -> Tile:
                     lane = lanes.count(through <= index)
-                    span = _Span(*(lanes.pick(field, lane) for field in spans))
-                    return self._tile(index - lanes.pick(through - tiles, lane), rank, span, batch=0)
+                    span = Span(*(lanes.pick(field, lane) for field in spans))
+                    return self.tile_in(index - lanes.pick(through - tiles, lane), rank, span, batch=0)
 
                 return take_turns(turn, lanes.pick(through, LANES - 1), tile_at), lower, edge
 
@@ -222,7 +222,7 @@ class Schedule:
         state = turn, jnp.int32(self.heights[-1])
         return (lax.while_loop(lambda state: state[1] > 0, sweep, state) if self.sort_groups else sweep(state))[0]
 
-    def _spans(self, window: Any, edge: Any, groups: Groups, lanes: Lanes) -> tuple["_Span", Any]:
+    def _spans(self, window: Any, edge: Any, groups: Groups, lanes: Lanes) -> tuple["Span", Any]:
         """32 spans of rows. Span 0 lies before the groups, span g + 1 is group g, and the last is the rest.
 
         `edge` carries the sum of sizes so far and the last span's end. This is `_groups.resolve`, in lanes.
@@ -246,11 +246,11 @@ class Schedule:
         if groups.num_active is not None:
             live &= group < lanes.load(groups.num_active, entry * 0)
         rows = ends - starts if self.fills else jnp.where(live, ends - starts, 0)
-        spans = _Span(starts, rows, jnp.where(live, experts, SKIPPED), *self._cut(rows))
+        spans = Span(starts, rows, jnp.where(live, experts, SKIPPED), *self._cut(rows))
         return spans, (total, lanes.pick(ends, LANES - 1))
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """Consecutive rows that share an expert."""
 
     start: Any

@@ -239,7 +239,7 @@ class HopperConfigTest(QuantizedTest):
         (F16, 11, HopperConfig(tile_m=64, tile_n=64, stages=13)),
     )
     def test_narrow_weight_scales(self, dtype, steps, config):
-        """An odd count puts every second row of scales off a word. The last two leave little room for their ring."""
+        """Their count is odd, so they do not end on a word. The last two leave little room for their ring."""
         x, w = self.operand("fp8_1x128", 200, 128 * steps), self.operand("fp8_128x128", 3, 264, 128 * steps)
         self.check_grouped(x, replaced(w, scales=w.scales.astype(dtype)), [130, 1, 69], config=config)
 

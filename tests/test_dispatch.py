@@ -85,7 +85,8 @@ class DispatchTest(parameterized.TestCase):
         ("sm_90", (64, 4096), (4096, 4096), "skinny"),
         ("sm_90", (65, 4096), (4096, 4096), "hopper"),
         ("sm_90", (64, 4096), (14336, 4096), "hopper"),
-        ("sm_90", (128, 16, 128), (128, 512, 128), "hopper"),
+        ("sm_90", (128, 16, 128), (128, 512, 128), "skinny"),
+        ("sm_90", (128, 32, 128), (128, 512, 128), "hopper"),
         ("sm_90", (64, 16, 4096), (4096, 4096), "hopper"),  # Shared weights make it 1024 rows.
         ("sm_90", (1, 7168), (256, 7168), "xla"),
         ("sm_100", (64, 4096), (4096, 4096), "skinny"),
@@ -98,6 +99,19 @@ class DispatchTest(parameterized.TestCase):
             [entry] = pg.explain(lambda x, w: pg.matmul(x, w, transpose_rhs=True), shaped(*x), shaped(*w))
         self.assertEqual(entry.backend, backend)
         self.assertEqual("skinny" in entry.rejected, backend != "skinny")
+
+    @parameterized.parameters(
+        (None, 1, 14336, 4096, {"method": "dot"}),
+        (None, 8, 32768, 128, {"method": "short"}),
+        (None, 8, 4096, 4096, {"method": "ring"}),
+        (None, 512, 512, 8192, {"split_k": 2}),
+        (None, 4096, 4096, 4096, {"split_k": 1}),
+        ("mxfp4", 8, 4096, 4096, {"split_k": 2}),
+    )
+    def test_default_fills_the_gpu(self, format, m, n, k, fields):
+        with pg.testing.simulate("sm_90"):
+            [entry] = pg.explain(lambda x, w: pg.matmul(x, w, transpose_rhs=True), shaped(m, k), stored(format, n, k))
+        self.assertEqual({name: getattr(entry.config, name) for name in fields}, fields)
 
     def test_every_shape_gets_a_valid_skinny_default(self):
         rng = np.random.default_rng(0)

@@ -1,5 +1,9 @@
 """The Hopper kernel over the corners of its config, on problems with several tiles for each block."""
 
+import functools
+import unittest
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
@@ -7,7 +11,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig
 from tests import oracle
-from tests.harness import BF16, F32, ProductTest
+from tests.harness import BF16, F32, ON_HOPPER, ProductTest
 
 CONFIGS = {
     "pingpong": HopperConfig(tile_m=48, tile_n=64, stages=2),
@@ -116,6 +120,22 @@ class HopperConfigTest(ProductTest):
         x, w = self.random(256, 64), self.random(2, 64, 64)
         with self.assertRaisesRegex(ValueError, message):
             self.grouped_matmul(x, w, sizes, config=config) if sizes else self.matmul(x, w[0], config=config)
+
+    @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+    @parameterized.parameters(
+        (HopperConfig(tile_m=64, tile_n=64, split_k=3), 500, 1000, 4104),
+        (HopperConfig(tile_m=64, pingpong=False, split_k=2), 60, 8200, 2056),
+        (HopperConfig(tile_m=256, pingpong=False, cluster_n=2, stages=3), 5000, 4104, 72),
+        (HopperConfig(tile_m=64, pingpong=False, stages=4), 3001, 4104, 1032),
+    )
+    def test_bits_repeat_on_every_multiprocessor(self, config, m, n, k):
+        """With sums that blocks exchange, and with stores that are paced."""
+        x, w = self.random(m, k), self.random(k, n)
+        product, expected = jax.jit(functools.partial(self.matmul, config=config)), oracle.dense(x, w)
+        x, w = jax.device_put((x, w))
+        first = product(x, w)
+        self.assert_close(first, expected)
+        self.assertTrue(all((product(x, w) == first).all() for _ in range(100)))
 
     def test_float32_with_shared_weights(self):
         x, w = self.random(70, 72, dtype=F32), self.random(72, 200, dtype=F32)

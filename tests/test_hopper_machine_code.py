@@ -62,6 +62,16 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual(compiled.spilled_bytes, 0)
         self.assertNotIn("serialized", compiled.report)
 
+    @parameterized.parameters((None, None), (None, "mxfp4"), ("fp8_1x128", "fp8_128x128"))
+    def test_split_of_k_needs_no_memory(self, x_format, w_format):
+        def product(x, w):
+            return pg.matmul(x, w, transpose_rhs=True, config=HopperConfig(tile_m=64, pingpong=False, split_k=2))
+
+        compiled = compile_for_h100(product, stored(x_format, 64, 8192), stored(w_format, 4096, 8192))
+        self.assertIn("STAS", compiled.sass)  # A store into another block.
+        self.assertEqual((compiled.launches, compiled.temporary_bytes, compiled.spilled_bytes), (["custom-call"], 0, 0))
+        self.assertNotIn("serialized", compiled.report)
+
     @parameterized.parameters("hopper", "skinny")
     def test_slices_around_a_kernel_compile(self, backend):
         def layer(x, weights, cache, index):

@@ -55,13 +55,16 @@ class Large(ProductTest):
 class LargeWeightsTest(test_contract_quantized.QuantizedTest):
     @parameterized.parameters(
         (SkinnyConfig(), "bfloat16", "bfloat16"),
+        (SkinnyConfig(method="dot", tile_n=2, tile_k=1024), "bfloat16", "bfloat16"),
+        (SkinnyConfig(method="short", stages=1), "bfloat16", "bfloat16"),
+        (HopperConfig(split_k=2), "bfloat16", "bfloat16"),
         (HopperConfig(swap=False), "bfloat16", "bfloat16"),
         (HopperConfig(), "fp8_1x128", "fp8_128x128"),
         (HopperConfig(), "bfloat16", "mxfp8"),
     )
     @ONE_AT_A_TIME
     def test_dense_weights_past_2_to_the_32(self, config, x_kind, w_kind):
-        x, last = self.operand(x_kind, 8, 4096), self.operand(w_kind, 128, 4096)
+        x, last = self.operand(x_kind, 4, 4096), self.operand(w_kind, 128, 4096)
 
         def at_the_end(leaf):
             leaf = leaf.view(np.uint8) if leaf.dtype == jnp.float8_e8m0fnu else leaf  # It has no zero.

@@ -12,7 +12,7 @@ from tests.harness import BF16, F16, shaped
 
 # name: x, w, keywords
 PRODUCTS = {
-    "one_row": (shaped(1, 4096), shaped(14336, 4096), {"transpose_rhs": True}),
+    "two_rows": (shaped(2, 4096), shaped(14336, 4096), {"transpose_rhs": True}),
     "split_k": (shaped(64, 8192), shaped(8192, 2048), {}),
     "batched": (shaped(8, 16, 512, dtype=F16), shaped(8, 520, 512, dtype=F16), {"transpose_rhs": True}),
     "gated": (shaped(33, 2880), shaped(5760, 2880), {"transpose_rhs": True, "epilogue": "interleaved"}),
@@ -40,6 +40,13 @@ class MachineCodeTest(parameterized.TestCase):
                 self.assertIn("HMMA.16816.F32" + (".BF16" if PRODUCTS[name][0].dtype == BF16 else " "), compiled.sass)
                 self.assertIn("LDGSTS.E.BYPASS.128", compiled.sass)
                 self.assertEqual("STAS" in compiled.sass, name == "split_k")  # A store into another block.
+
+    @parameterized.parameters(((1, 4096), (14336, 4096), "FFMA", 4), ((128, 16, 128), (128, 512, 128), "HMMA", 8))
+    def test_direct_loads_are_all_in_flight_together(self, x, w, product, loads):
+        compiled = build(90, shaped(*x), shaped(*w), {"transpose_rhs": True})
+        self.assertEqual((compiled.launches, compiled.spilled_bytes), (["custom-call"], 0))
+        self.assertEqual(compiled.sass[: compiled.sass.index(product)].count("LDG.E.NA.128"), loads)
+        self.assertNotIn("SYNCS", compiled.sass)  # It has no barrier to set up.
 
     @parameterized.parameters(
         ("off", False, False),

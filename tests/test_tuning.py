@@ -13,7 +13,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm import _tuning_cache
-from pallas_gemm._backends import xla
+from pallas_gemm._backends import ffi, xla
 from pallas_gemm._device import current_device
 from pallas_gemm._explain import launches_in
 from pallas_gemm.cli import _timing
@@ -89,6 +89,22 @@ class TuningTest(parameterized.TestCase):
         self.assertEqual(chosen().config, XlaConfig(tile_m=24))
         result = pg.grouped_matmul(np.ones((64, 32), BF16), np.ones((4, 32, 16), BF16), np.full(4, 16))
         np.testing.assert_array_equal(result, 32)
+
+    @parameterized.parameters(
+        ("hopper", {"tile_m": 128, "tile_n": 224, "swap": False}, {"split_k": 1}),
+        ("skinny", {"tile_n": 32, "tile_k": 256, "stages": 4, "split_k": 2}, {"method": "ring"}),
+    )
+    def test_entry_from_before_a_field_was_added(self, backend, fields, added):
+        self.file.write_text(version_1(ENTRY | {"backend": backend, "config": fields}))
+        [launch] = launches_in(jax.make_jaxpr(pg.grouped_matmul)(*ARGS).jaxpr)
+        [config] = _tuning_cache.fastest_first(launch.problem, current_device())
+        self.assertDictContainsSubset(fields | added, dataclasses.asdict(config))
+
+    def test_tuned_problem_builds_no_other_backend(self):
+        self.file.write_text(version_1())
+        with mock.patch.object(ffi, "why_slow", return_value=None), mock.patch.object(ffi, "build") as build:
+            self.assertEqual(chosen().backend, "xla")
+        build.assert_not_called()
 
     def test_entry_of_another_device_is_not_used(self):
         self.file.write_text(version_1(device="NVIDIA H200 sm_90 cores=132"))

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_gemm._backends.mosaic import ptx, weight_scales, wgmma
+from pallas_gemm._backends.mosaic import ptx, wgmma
 from pallas_gemm._backends.mosaic.fp8_scales import ScaleBits, ScaleRing
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS, Plan
@@ -53,7 +53,7 @@ class Fp8Mainloop:
         line = ring.first_line() if plan.scale_ring else None
         if interpreting():
             return _State(wgmma.Accumulators.of(plan).unset(), line, None)
-        scales = ring.read(line, 0, plan.tallest) if plan.scale_ring else None
+        scales = ring.read(line, plan.tallest) if plan.scale_ring else None
         native(lambda _: ptx.zero_accumulators(range(self._totals(0, 0).start, self.registers(plan))))
         return _State((), line, scales)
 
@@ -76,7 +76,7 @@ class Fp8Mainloop:
                 step.wait_for_next()
                 if coming is not None:  # After the last step they are rubbish, and unused.
                     line = ring.next_line(line, step.index)
-                    read = ring.read(line, step.index + 1, step.rows)
+                    read = ring.read(line, step.rows)
                     coming = read._replace(x=read.x + coming.x[len(read.x) :])
             native(functools.partial(self._emit_promotion, top), factors)
         return _State((), line, coming)
@@ -95,7 +95,7 @@ class Fp8Mainloop:
         """For each block, the bits of what multiplies the sums of a thread's two rows."""
         one = ptx.constant(ir.F32Type.get(), 1.0)
         of_rows = [Int.of(bits).as_float() for pair in x_bits for bits in pair] or [one, one]
-        of_blocks = [weight_scales.as_float(self.stages.source(at), Int.of(bits)) for at, bits in enumerate(w_bits)]
+        of_blocks = [Int.of(bits).as_float() for bits in w_bits]
         return [
             [Int.bits_of(arith.mulf(of_row, of_block)).as_scalar() for of_row in of_rows]
             for of_block in of_blocks or [one] * self.stages.plan.blocks

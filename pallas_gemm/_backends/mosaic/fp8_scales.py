@@ -5,6 +5,7 @@ A warp copies them by cp.async, which takes any layout, so they need no launch t
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from pallas_gemm._schedule import LANES, quotient
 
 
 class ScaleBits(NamedTuple):
-    """One thread's scales for one step. A list is empty if its operand has none."""
+    """One thread's float32 scales for one step. A list is empty if its operand has none."""
 
     x: list[list[Any]]  # For each 64 rows, those of the thread's two.
     w: list[Any]  # For each of the consumer's blocks.
@@ -66,6 +67,9 @@ class ScaleRing:
             arrive_as_warp(ring.full, ring.full_index(slot, self._lane), after_copies=True)
             return ring.after(slot)
 
+        for w, column in self._weights():
+            if w.scales.dtype != jnp.float32:  # The warp waits for each of their loads.
+                weight_scales.prefetch(w, self.stages.tile.expert, column, COLUMNS)
         plain_loop(self._shape.chunks_in_a_tile, chunk, ring.slot(first))
 
     def first_line(self) -> Any:
@@ -99,10 +103,15 @@ class ScaleRing:
         if problem.x_format:
             place = stages.first_row, tile.rows, tile.plane
             native(self._emit_rows, ring, line, step, stages.refs.x.scales, place, writes=[ring])
-        for block in range(stages.plan.config.tile_n // COLUMNS if problem.w_format else 0):
-            w, column = stages.weights(block * COLUMNS)
-            emit = functools.partial(self._emit_block, w, block)
-            native(emit, ring, line, step, w.scales, (tile.expert, column), writes=[ring])
+        if problem.w_format:
+            weights, columns = zip(*self._weights(), strict=True)
+            emit, scales = functools.partial(self._emit_blocks, weights), [w.scales for w in weights]
+            native(emit, ring, line, step, scales, tile.expert, columns, writes=[ring])
+
+    def _weights(self) -> list[tuple[QArray, Any]]:
+        """The operand and the column behind each of the tile's blocks."""
+        width = self.stages.plan.config.tile_n if self.stages.plan.problem.w_format else 0
+        return [self.stages.weights(offset) for offset in range(0, width, COLUMNS)]
 
     def _within_k(self, step: Int) -> Int:
         """Steps past the end of K multiply zeros, and must not take a scale from beyond it, which might be NaN."""
@@ -126,13 +135,19 @@ class ScaleRing:
         for top in range(0, shape.rows, LANES // shape.chunk_steps):
             ptx.copy_word(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
 
-    def _emit_block(self, w: QArray, block: int, _: Any, ring: Any, line: Any, step: Any, ref: Any, place: Any) -> None:
-        shape, (down, own_step, target) = self._shape, self._lane_place(ring, line, step)
-        element = weight_scales.first_element(w, *map(Int.of, place)) + own_step.widened()
-        size = None
-        if w.scales.dtype.itemsize == 2:  # The word that holds it, but nothing after it: the array may end there.
-            element, size = element & -2, (element.narrowed() & 1) * 2 + 2
-        ptx.copy_word(target + 4 * (shape.rows + block), ptx.global_address(ref, element), down < 1, size)
+    def _emit_blocks(self, weights: Sequence[QArray], _: Any, ring: Any, line: Any, step: Any, *sources: Any) -> None:
+        """cp.async takes whole words, so 16-bit scales pass through registers, and arrive as float32."""
+        (refs, expert, columns), (down, own_step, target) = sources, self._lane_place(ring, line, step)
+        loaded = []
+        for block, (w, ref, column) in enumerate(zip(weights, refs, columns, strict=True)):
+            first = weight_scales.first_element(w, Int.of(expert), Int.of(column))
+            source, word = ptx.global_address(ref, first + own_step.widened()), target + 4 * (self._shape.rows + block)
+            if w.scales.dtype == jnp.float32:
+                ptx.copy_word(word, source, when=down < 1)
+            else:
+                loaded.append((word, w, ptx.load_global_unsigned(source, 16)))
+        for word, w, bits in loaded:
+            ptx.store_shared(word, Int.bits_of(weight_scales.as_float(w, bits)).value, when=down < 1)
 
     def _interpret_chunk(self, step: Any) -> jax.Array:
         stages, shape = self.stages, self._shape
@@ -142,35 +157,31 @@ class ScaleRing:
             rows = jnp.minimum(stages.first_row + lax.iota(jnp.int32, shape.rows), len(scales) - 1)
             steps = jnp.minimum(step + lax.iota(jnp.int32, shape.chunk_steps), stages.plan.all_steps - 1)
             chunk = chunk.at[:, : shape.rows].set(scales[rows, stages.tile.plane, steps[:, None]])
-        for block in range(stages.plan.config.tile_n // COLUMNS if stages.plan.problem.w_format else 0):
-            w, column = stages.weights(block * COLUMNS)
+        for block, (w, column) in enumerate(self._weights()):
             [scales] = weight_scales.interpret_gather(w, (stages.tile.expert, column, step), (1, shape.chunk_steps))
             chunk = chunk.at[:, shape.rows + block].set(scales.astype(jnp.float32))
         return chunk
 
-    def read(self, line: Any, step: Any, rows: int) -> ScaleBits:
-        """A consumer's scales for `step`, from a line that is full."""
-        stages, plan, shape = self.stages, self.stages.plan, self._shape
+    def read(self, line: Any, rows: int) -> ScaleBits:
+        """A consumer's scales, from a line that is full."""
+        plan, shape = self.stages.plan, self._shape
         tops = range(0, rows if plan.problem.x_format else 0, LEFT_ROWS)
-        sources = [stages.weights(block * COLUMNS) for block in range(plan.blocks if plan.problem.w_format else 0)]
+        blocks = range(plan.blocks if plan.problem.w_format else 0)
 
-        def emit(_: Any, ring: Any, columns: Any, *scalars: Any) -> ScaleBits:
-            (line, step, expert, first_w_row), thread = map(Int.of, scalars), ptx.steady_thread_in_warpgroup()
-            start = Int.of(ring) + line * (4 * shape.line_words)
-            own = start + (thread // 32 * 16 + thread % 32 // 4) * 4
-            x = [[Int(ptx.load_shared(own + 4 * (top + down), 32)).as_scalar() for down in (0, 8)] for top in tops]
-            w = []
-            for block, ((source, _), column) in enumerate(zip(sources, columns, strict=True)):
-                address, size = start + (first_w_row // COLUMNS + shape.rows + block) * 4, source.scales.dtype.itemsize
-                if size == 2:
-                    first = weight_scales.first_element(source, expert, Int.of(column)).narrowed()
-                    address += ((first + self._within_k(step)) & 1) * 2
-                w.append(ptx.load_shared_unsigned(ptx.varying(address), 8 * size).as_scalar())
-            return ScaleBits(x, w)
+        def emit(_: Any, ring: Any, line: Any, first_w_row: Any) -> ScaleBits:
+            start, thread = Int.of(ring) + Int.of(line) * (4 * shape.line_words), ptx.steady_thread_in_warpgroup()
+            of_x = start + (thread // 32 * 16 + thread % 32 // 4) * 4
+            of_w = ptx.varying(start + (Int.of(first_w_row) // COLUMNS + shape.rows) * 4)
 
-        scalars = map(jnp.int32, (line, stages.along_k(step), stages.tile.expert, stages.first_w_row))
-        results = ScaleBits([[INT, INT] for _ in tops], [INT] * len(sources))
-        return native(emit, self._slots.lines, [column for _, column in sources], *scalars, results=results)
+            def word(first: Int, index: int) -> Any:
+                return Int(ptx.load_shared(first + 4 * index, 32)).as_scalar()
+
+            return ScaleBits(
+                [[word(of_x, top + down) for down in (0, 8)] for top in tops], [word(of_w, at) for at in blocks]
+            )
+
+        results = ScaleBits([[INT, INT] for _ in tops], [INT for _ in blocks])
+        return native(emit, self._slots.lines, line, jnp.int32(self.stages.first_w_row), results=results)
 
     def interpret_read(self, line: Any, rows: int) -> jax.Array:
         """The twin of `read`: the scales of the consumer's sums, `[columns, rows]`."""

@@ -235,10 +235,8 @@ def copy_16_bytes(target: Int, source: Int, exists: Int | None, when: Int | None
     asm(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(size)};", target, source, *size, when=when)
 
 
-def copy_word(target: Int, source: Int, when: Int, size: Int | None = None) -> None:
-    """Starts a cp.async of 4 bytes, of which only the first `size` are read."""
-    sizes = [] if size is None else [size]
-    asm(f"cp.async.ca.shared.global [$0], [$1], 4{', $2' * len(sizes)};", target, source, *sizes, when=when)
+def copy_word(target: Int, source: Int, when: Int) -> None:
+    asm("cp.async.ca.shared.global [$0], [$1], 4;", target, source, when=when)
 
 
 def hold_until_copies_land(barrier: Int) -> None:

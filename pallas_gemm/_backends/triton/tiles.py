@@ -8,7 +8,7 @@ from jax import lax
 from pallas_gemm._backends.triton.arithmetic import running_max
 from pallas_gemm._backends.triton.memory import Run, load
 from pallas_gemm._groups import SKIPPED, Groups, size_cap
-from pallas_gemm._schedule import Schedule, Tile, _Span, ceil_div, quotient
+from pallas_gemm._schedule import Schedule, Span, Tile, ceil_div, quotient
 
 _WIDEST_WINDOW = 1024  # Groups that a block looks at in one step.
 _CHIPLET_RUN = 32  # Neighbouring tiles that go to one chiplet.
@@ -30,11 +30,11 @@ def find_tile(schedule: Schedule, index: Any, groups: Groups | None) -> Tile:
     if groups is None:
         row_tiles = ceil_div(problem.m, schedule.tile_m)
         batch = quotient(index, row_tiles * schedule.column_tiles)
-        span = _Span(0, problem.m, batch if problem.experts > 1 else 0, row_tiles, schedule.tile_m)
-        return schedule._tile(index - batch * (row_tiles * schedule.column_tiles), 0, span, batch)
+        span = Span(0, problem.m, batch if problem.experts > 1 else 0, row_tiles, schedule.tile_m)
+        return schedule.tile_in(index - batch * (row_tiles * schedule.column_tiles), 0, span, batch)
     start, rows, expert, above = _find_span(schedule, quotient(index, schedule.column_tiles), groups)
-    span = _Span(start, rows, expert, jnp.maximum(ceil_div(rows, schedule.tile_m), 1), schedule.tile_m)
-    return schedule._tile(jnp.where(rows > 0, index - above * schedule.column_tiles, 0), 0, span, 0)
+    span = Span(start, rows, expert, jnp.maximum(ceil_div(rows, schedule.tile_m), 1), schedule.tile_m)
+    return schedule.tile_in(jnp.where(rows > 0, index - above * schedule.column_tiles, 0), 0, span, 0)
 
 
 def _find_span(schedule: Schedule, row_tile: Any, groups: Groups) -> tuple[Any, Any, Any, Any]:
