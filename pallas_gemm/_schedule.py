@@ -107,7 +107,10 @@ class Schedule:
             steps = range(self.row_step, tallest, self.row_step)
             # Each is a mainloop to compile. Only a short group gets a low one, and then its weights take the time.
             thinned = (height for height in steps if 3 * height > 2 * tallest or height % (2 * self.row_step) == 0)
-            return [*(thinned if len(steps) >= _MANY_HEIGHTS else steps), tallest]
+            heights = [*(thinned if len(steps) >= _MANY_HEIGHTS else steps), tallest]
+            low = sum(2 * height < tallest for height in heights)
+            are_rare = self.problem.m >= self.problem.groups * tallest * self.cluster_m
+            return heights[max(low - 1, 0) :] if are_rare else heights
         row_tiles, height = self._cut(self.problem.m)
         starts = np.arange(max(row_tiles - 1, 0) * self.cluster_m, row_tiles * self.cluster_m) * height
         last_rows = np.clip(self.problem.m - starts, 1, height).tolist()

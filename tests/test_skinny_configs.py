@@ -52,7 +52,7 @@ class SkinnyConfigTest(ProductTest):
     @parameterized.product(name=list(DIRECT), dtypes=[(BF16, BF16), (F16, F16), (BF16, F32)])
     def test_direct_product(self, name, dtypes):
         (config, m, k), (dtype, out_dtype) = DIRECT[name], dtypes
-        n = config.tile_n + (3 if dtype == F16 else 2)
+        n = config.tile_n + (3 if dtype == F16 else 4)
         x, w, bias = self.random(2, m, k, dtype=dtype), self.random(2, n, k, dtype=dtype), self.random(n)
         result = self.matmul(x, w, bias=bias, transpose_rhs=True, out_dtype=out_dtype, config=config)
         self.assert_close(result, oracle.dense(x, w.mT) + wide(bias), out_dtype)
@@ -60,7 +60,7 @@ class SkinnyConfigTest(ProductTest):
     @parameterized.product(name=["dot", "dot_of_eight_columns", "short"], layout=["halves", "interleaved", "pair"])
     def test_direct_gated(self, name, layout):
         config, m, k = DIRECT[name]
-        n = config.tile_n // 2 + 2
+        n = config.tile_n // 2 + 4
         x, w, bias = self.random(m, k), self.random(2 * n, k, scale=k**-0.5), self.random(2 * n)
         acc = oracle.dense(x, w.T) + wide(bias)
         halves = (acc[:, ::2], acc[:, 1::2]) if layout == "interleaved" else np.hsplit(acc, 2)

@@ -48,9 +48,10 @@ class DecodingMainloop:
         return weight_scales.load(self.stages, step, places, count=len(decoded_products.held_scales(self._plan)))
 
     def start(self) -> Any:
+        sums = wgmma.Accumulators.of(self._plan).unset()
         if self._plan.by_mma and not interpreting():
             native(lambda _: ptx.zero_accumulators(range(self.registers(self._plan))))
-        return wgmma.Accumulators.of(self._plan).unset(), self._load_scales(0)
+        return sums, self._load_scales(0)
 
     def multiply(self, state: Any, step: Step) -> Any:
         (sums, scales), plan = state, self._plan

@@ -319,6 +319,10 @@ def store_matrices(address: Int, registers: Sequence[ir.Value], transposed: bool
     )
 
 
+def join_words(low: ir.Value, high: ir.Value) -> ir.Value:
+    return asm("mov.b64 $0, {$1, $2};", low, high, returns=integer_type(64), pure=True)
+
+
 def transpose_matrix(pair: ir.Value) -> ir.Value:
     """A warp's 8 by 8 matrix of 16-bit elements, of which each thread holds two neighbours."""
     return asm("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pair, returns=integer_type())
@@ -436,6 +440,12 @@ def declare_accumulators(count: int) -> None:
 
 def zero_accumulators(numbers: range) -> None:
     asm("".join(f"mov.f32 accumulator{number}, 0f00000000;" for number in numbers))
+
+
+def forget_accumulators(count: int) -> None:
+    """It takes no instruction. ptxas compiles faster when it need not follow their values from tile to tile."""
+    moves = "".join(f"mov.f32 accumulator{number}, unset{number};" for number in range(count))
+    asm(f"{{ .reg .f32 unset<{count}>; {moves} }}")
 
 
 def add_to_accumulator(number: int, value: ir.Value) -> None:

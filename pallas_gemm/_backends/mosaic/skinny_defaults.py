@@ -46,7 +46,7 @@ def _direct(problem: Problem, device: Device) -> SkinnyConfig | None:
     is_short = problem.k <= _LONGEST_SHORT_K and problem.m <= 16
     # Its blocks take 64 columns, so beyond a few lines of K it needs many.
     if is_short and (problem.k <= 256 or problem.batch * problem.n >= 128 * device.cores):
-        return SkinnyConfig(method="short", tile_n=64 * gate_parts, tile_k=64, stages=2)
+        return SkinnyConfig(method="short", tile_n=64 * gate_parts, tile_k=64, stages=1 if problem.k <= 128 else 2)
     return None
 
 

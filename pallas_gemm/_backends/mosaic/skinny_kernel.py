@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends import operands
@@ -39,7 +40,9 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
         launch.declare_accumulators(accumulators.count)
         sums = partial_sums.PartialSums(plan, scratch.sums, stand_in)
         block = _Block(plan, refs, out, scratch, own_tile(plan), DependentLaunch(plan.config.dependent_launch))
-        lax.cond(launch.warpgroup() == 0, block.produce, functools.partial(block.consume, accumulators, sums))
+        # As two branches, the producer's code comes first, and is fetched with the kernel's start.
+        pl.when(launch.warpgroup() == 0)(block.produce)
+        pl.when(launch.warpgroup() != 0)(functools.partial(block.consume, accumulators, sums))
 
     return launch.launch(
         body,

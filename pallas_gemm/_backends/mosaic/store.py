@@ -22,6 +22,8 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._jax_private import native
 from pallas_gemm._problem import Problem
 
+_RUN = 4  # Elements of 16 bits in a thread's store.
+
 
 class Window(NamedTuple):
     """Where a fragment goes: from (`row`, `column`), but only `rows` rows, and columns from `start` to `end`."""
@@ -60,15 +62,15 @@ class DirectStore:
     width: int  # Of a tile. Tiles start at its multiples.
 
     @property
-    def in_pairs(self) -> bool:
+    def _in_runs(self) -> bool:
         problem = self.problem
-        is_even = problem.out_n % 2 == 0 and self.width % 2 == 0
-        return is_even and problem.m > 1 and problem.out_dtype.itemsize == 2 and not problem.transpose_out
+        is_aligned = problem.out_n % _RUN == 0 and self.width % _RUN == 0
+        return is_aligned and problem.m > 1 and problem.out_dtype.itemsize == 2 and not problem.transpose_out
 
     def write(self, fragment: jax.Array, window: Window, position: Any) -> None:
         dtype = self.problem.out_dtype
         if interpreting():
-            interpret_store(self.problem, self.out, fragment.T.astype(dtype), window)
+            interpret_store(self.problem, self.out, fragment.T[:, : self.width].astype(dtype), window)
             return
 
         def emit(_: Any, fragment: Any, out: Any, window: Window) -> None:
@@ -79,20 +81,22 @@ class DirectStore:
                 store_element(self.problem, out, window, row + down, column + across, bits)
 
         window = Window(*map(jnp.int32, window))
-        if self.in_pairs:
-            native(self._emit_pairs, fragment, self.out, window, writes=[self.out])
+        if self._in_runs:
+            native(self._emit_runs, fragment, self.out, window, writes=[self.out])
         else:
             native(emit, fragment.astype(dtype), self.out, window, writes=[self.out])
 
-    def _emit_pairs(self, _: Any, fragment: Any, out: Any, window: Window) -> None:
-        """A thread's two rows of a column become two columns of a row."""
-        window, thread = Window(*map(Int.of, window)), ptx.thread_in_warpgroup()
-        column, row = thread // 32 * self.layout.warp_stride + thread % 4 * 2, thread % 32 // 4
+    def _emit_runs(self, _: Any, fragment: Any, out: Any, window: Window) -> None:
+        """A thread's two rows of two columns become four neighbours in a row, so that a quad fills a sector."""
+        window, thread, layout = Window(*map(Int.of, window)), ptx.thread_in_warpgroup(), self.layout
+        is_even, row = thread % 2 < 1, thread % 32 // 4
+        column = thread // 32 * layout.warp_stride + thread % 2 * layout.second + thread % 4 // 2 * _RUN
         kind = "bf16" if self.problem.out_dtype == jnp.bfloat16 else "f16"
-        pairs = itertools.batched(fragments.registers(fragment), 2)
-        for pair, (across, down) in zip(pairs, self.layout.places(fragment.shape[1])[::2], strict=True):
-            bits = ptx.transpose_matrix(ptx.pack_pair(kind, *pair))
-            store_element(self.problem, out, window, row + down, column + across, bits)
+        for index, values in enumerate(itertools.batched(fragments.registers(fragment), 4)):
+            near, far = (ptx.transpose_matrix(ptx.pack_pair(kind, *pair)) for pair in itertools.batched(values, 2))
+            traded = ptx.shuffle("bfly", is_even.choose(far, near), 1)
+            bits = ptx.join_words(is_even.choose(near, traded), is_even.choose(traded, far))
+            store_element(self.problem, out, window, row + 8 * index, column, bits)
 
 
 def store_element(problem: Problem, out: ir.Value, window: Window, down: Int, across: Int, bits: ir.Value) -> None:
@@ -121,7 +125,7 @@ def interpret_store(problem: Problem, out: Any, values: jax.Array, window: Windo
 
     # Only sizes that can occur, because every copy traced here is slow to compile.
     unaligned = any(start % 8 or end % 8 for _, start, end in problem.planes)
-    widths = [size for size in (width, 8, 1) if size <= problem.out_n and (size > 1 or unaligned)]
+    widths = [size for size in (width, 8, 1) if size <= min(width, problem.out_n) and (size > 1 or unaligned)]
     heights = [height for height in (8, 1) if height <= problem.m]
 
     def put_rows(height: int, down: Any) -> None:

@@ -44,7 +44,9 @@ class Accumulators:
         return self.blocks * self.height // 2
 
     def unset(self) -> Any:
-        return jnp.full((self.blocks, fragments.COLUMNS, self.height), jnp.nan) if interpreting() else ()
+        if interpreting():
+            return jnp.full((self.blocks, fragments.COLUMNS, self.height), jnp.nan)
+        return native(lambda _: ptx.forget_accumulators(self.count))
 
     def _registers(self, block: int, top: int, rows: int) -> range:
         first = (block * self.height + top) // 2
