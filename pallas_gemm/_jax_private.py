@@ -20,6 +20,8 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
 from jax.extend import core
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 from pallas_gemm import _jax_private_rules
 
@@ -49,7 +51,19 @@ class Lowering:
         self, ref: Any, box: tuple[int, ...], view: mgpu.MemRefTransform | None = None, swizzle: int | None = 128
     ) -> Any:
         """The TMA descriptor for boxes of a kernel argument."""
-        return self._context.launch_ctx._get_tma_desc(ref, (view,) if view else (), None, box, swizzle, None)
+        launch = self._context.launch_ctx
+        if not launch.scratch.host_init:
+            launch.scratch.host_init.append(_copy_descriptors_by_words)
+        return launch._get_tma_desc(ref, (view,) if view else (), None, box, swizzle, None)
+
+
+def _copy_descriptors_by_words(buffer: Any) -> None:
+    """Mosaic's host code holds them as an array of bytes, each of which LLVM then optimizes as a value of its own."""
+    allocation, size = buffer.owner, llvm.ArrayType(buffer.owner.elem_type.value).num_elements
+    words = llvm.ArrayType.get(ir.IntegerType.get_signless(64), size // 8)
+    [load] = (use.owner for use in buffer.uses)
+    allocation.elem_type = ir.TypeAttr.get(words)
+    load.result.set_type(words)
 
 
 def native(emit: Callable[..., Any], *args: Any, results: Any = (), writes: Sequence[Any] = ()) -> Any:

@@ -1,6 +1,7 @@
 """What a program pays before its first product runs."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -77,3 +78,10 @@ class StartupTest(parameterized.TestCase):
         asked = _jax_private.mgpu_lib._mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
         self.assertEqual(asked.misses, 1)
         self.assertGreater(asked.hits, 10)
+
+    @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
+    def test_host_code_copies_descriptors_by_words(self):
+        compiled = compile_for_h100(pg.matmul, shaped(520, 520), shaped(520, 520))
+        [size] = re.findall(r"\.param \.align 64 \.b8 \w+\[(\d+)\]", compiled.ptx)
+        self.assertIn(f"llvm.array<{int(size) // 8} x i64>", compiled.passes)
+        self.assertNotIn(f"llvm.array<{size} x i8>", compiled.passes)

@@ -48,12 +48,8 @@ def _e2m1(factor: float, lifted: float) -> Decoder:
 
     def decode(pair: Pair, scale: Int | None, kind: str) -> Int:
         assert scale is not None
-        nibbles = pair.bits & (0x000F000F << pair.shift)
-        # Two copies of each nibble: one puts the magnitude in place, and the other the sign.
-        values = ptx.multiply_integers(nibbles, 0x1040 >> pair.shift) & 0x81C081C0
-        if factor != 1:
-            values = ptx.multiply_bfloat16_pairs(values, _twice(ptx.constant(ir.F32Type.get(), factor)))
-        values = ptx.multiply_bfloat16_pairs(values, scale)
+        factors = [scale] if factor == 1 else [_twice(ptx.constant(ir.F32Type.get(), factor)), scale]
+        values = ptx.widen_float4_pair(pair.bits, pair.shift, factors)
         if kind == "bf16":
             return values
         return Int(ptx.pack_pair(kind, *ptx.widen_bfloat16_pair(values)))

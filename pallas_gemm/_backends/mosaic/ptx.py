@@ -348,8 +348,15 @@ def multiply_integers(value: Int, factor: int) -> Int:
     return Int(asm(f"mul.lo.u32 $0, $1, {factor};", value, returns=integer_type(), pure=True))
 
 
-def multiply_bfloat16_pairs(left: Int, right: Int) -> Int:
-    return Int(asm("mul.rn.bf16x2 $0, $1, $2;", left, right, returns=integer_type(), pure=True))
+def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
+    """Two e2m1 values 16 bits apart, as bfloat16s 2^-126 times as large, and then times each pair of `factors`.
+
+    It is one piece of text because a kernel has hundreds of them, and compile time follows the number of pieces.
+    """
+    # Two copies of each nibble: one puts the magnitude in place, and the other the sign.
+    text = f"and.b32 $0, $1, {0x000F000F << shift}; mul.lo.u32 $0, $0, {0x1040 >> shift}; and.b32 $0, $0, 0x81C081C0;"
+    text += "".join(f" mul.rn.bf16x2 $0, $0, ${2 + index};" for index in range(len(factors)))
+    return Int(asm(text, bits, *factors, returns=integer_type(), pure=True))
 
 
 def widen_float8_pair(encoding: str, bits: Int, high: bool = False) -> Int:
