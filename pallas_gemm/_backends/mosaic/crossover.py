@@ -25,7 +25,7 @@ def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
         return "with many tiles and a short K, storing takes the time, and its stores are not staged"
     if problem.m <= 32:
         return None
-    # The other kernels multiply faster, but cannot split K, so they need enough tiles.
+    # The other kernels multiply faster, but their tiles are wider, so they need more columns.
     if 2 * tiles <= device.cores and (problem.m <= 64 or (problem.m <= 256 and problem.k >= 2048)):
         return None
     return f"{problem.m} rows of this width are past its crossover"
