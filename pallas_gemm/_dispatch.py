@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections.abc import Container
 from typing import Any, cast
 
 from pallas_gemm import _tuning_cache
@@ -59,8 +60,8 @@ def _unable_backends(problem: Problem, device: Device) -> dict[str, str]:
     return {name: reason for name in _MODULES if (reason := load_backend(name).why_not(problem, device)) is not None}
 
 
-def able_backends(problem: Problem, device: Device) -> list[str]:
-    return [name for name in _MODULES if load_backend(name).why_not(problem, device) is None]
+def _backends_except(unable: Container[str]) -> list[str]:
+    return [name for name in _MODULES if name not in unable]
 
 
 def tunable_backends(problem: Problem, device: Device) -> list[str]:
@@ -70,7 +71,7 @@ def tunable_backends(problem: Problem, device: Device) -> list[str]:
         backend = load_backend(name)
         return not hasattr(backend, "build") or not (backend.why_slow(problem, device) or _why_unbuilt(name, device))
 
-    return list(filter(is_tunable, able_backends(problem, device)))
+    return list(filter(is_tunable, _backends_except(_unable_backends(problem, device))))
 
 
 def _why_unbuilt(name: str, device: Device) -> str | None:
@@ -82,7 +83,7 @@ def _why_unbuilt(name: str, device: Device) -> str | None:
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
     rejected = _unable_backends(problem, device)
     if backend is None:
-        for backend in [name for name in _MODULES if name not in rejected]:
+        for backend in _backends_except(rejected):
             if (reason := load_backend(backend).why_slow(problem, device) or _why_unbuilt(backend, device)) is None:
                 break
             rejected[backend] = reason
@@ -97,15 +98,16 @@ def untuned(problem: Problem, device: Device, backend: str | None = None, config
 
 
 def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | None:
-    for config in _tuning_cache.fastest_first(problem, device):
-        able = able_backends(problem, device)
-        if config.backend not in able or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
+    configs = _tuning_cache.fastest_first(problem, device)
+    unable = _unable_backends(problem, device) if configs else {}
+    for config in configs:
+        if config.backend in unable or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
             continue
         if fault := load_backend(config.backend).config_fault(problem, config, device):
             _tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")
             return None
-        slower = dict.fromkeys(() if backend else able, f"tuning found {config.backend!r} faster")
-        reasons = _unable_backends(problem, device) | slower
+        slower = () if backend else _backends_except(unable)
+        reasons = unable | dict.fromkeys(slower, f"tuning found {config.backend!r} faster")
         return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})
     return None
 

@@ -23,11 +23,6 @@ SPAN = _QUAD * _RUN
 _HALVES = (0, 8)  # A thread's two columns of a block.
 
 
-def _own_column() -> Int:
-    thread = ptx.steady_thread_in_warpgroup()
-    return thread // 32 * 16 + thread % 32 // _QUAD
-
-
 def _place_in_quad() -> Int:
     return ptx.steady_thread_in_warpgroup() % _QUAD
 
@@ -43,7 +38,7 @@ def scale_places(plan: Plan) -> list[tuple[Int, Int]]:
     """This thread's own, each as (column, scale within the step)."""
     assert plan.problem.w_format is not None
     block_k = plan.problem.w_format.block_k
-    return [(_own_column() + half, (_place_in_quad() * _RUN + k) // block_k) for half, k in held_scales(plan)]
+    return [(wgmma.own_line() + half, (_place_in_quad() * _RUN + k) // block_k) for half, k in held_scales(plan)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +104,7 @@ class DecodedProducts:
 
     def _pairs_in_order(self, first_row: int, half: int, k: int) -> list[Pair]:
         """This thread's two values out of every 8 in a run, for one of its columns."""
-        column, own, eights = _own_column(), _place_in_quad(), range(k, k + _RUN, 8)
+        column, own, eights = wgmma.own_line(), _place_in_quad(), range(k, k + _RUN, 8)
         if self.plan.w_bits == 4:
             words = ptx.load_shared_words(self._w_address(column, Int.of(0), first_row + half, k // 2))
             return [Pair(ptx.multiply_integers(ptx.byte_of(word, own), 0x1001)) for word in words]
@@ -145,7 +140,9 @@ class DecodedProducts:
             word
             for byte in range(0, run_bytes, 16)
             for word in ptx.load_shared_words(
-                self._w_address(_own_column(), _place_in_quad() * run_bytes, rows_on, k * self.plan.w_bits // 8 + byte)
+                self._w_address(
+                    wgmma.own_line(), _place_in_quad() * run_bytes, rows_on, k * self.plan.w_bits // 8 + byte
+                )
             )
         ]
         if self.plan.w_bits == 8:

@@ -126,12 +126,12 @@ class ShortProducts:
     plan: DirectPlan
 
     @property
-    def registers(self) -> int:
-        return self.plan.config.tile_n // COLUMNS * self.plan.tile_m // 2
+    def _sums(self) -> wgmma.Accumulators:
+        return wgmma.Accumulators(self.plan.config.tile_n // COLUMNS, self.plan.tile_m)
 
-    def _registers(self, block: int, top: int) -> range:
-        first = (block * self.plan.tile_m + top) // 2
-        return range(first, first + 4)
+    @property
+    def registers(self) -> int:
+        return self._sums.count
 
     def emit_round(self, weights: Sequence[Lines], x: Lines, first_k: Int) -> None:
         plan, thread = self.plan, ptx.steady_thread_in_warpgroup()
@@ -155,7 +155,7 @@ class ShortProducts:
                 [ptx.shuffle("bfly", is_even.choose(odd, even), 4) for even, odd in pairs],
             ]
 
-        blocks, tops = range(plan.config.tile_n // COLUMNS), range(0, plan.tile_m, 8)
+        blocks, tops = range(self._sums.blocks), range(0, plan.tile_m, 8)
         loaded = [[[load_weights(block, down, *start) for down in (0, 8)] for start in starts] for block in blocks]
         rows = [
             [
@@ -169,10 +169,10 @@ class ShortProducts:
             for half, word, top in itertools.product((0, 1), (0, 2), tops):
                 left = [each[half][word + after] for after in (0, 1) for each in (near, far)]
                 right = [each.value for each in rows[top // 8][line][half][word : word + 2]]
-                ptx.mma(self._registers(block, top), kind, left, right)
+                ptx.mma(self._sums.registers(block, top, 8), kind, left, right)
 
     def finish(self, write: Callable[[], None]) -> None:
         write()
 
     def read(self, block: int, top: int, rows: int) -> jax.Array:
-        return wgmma.read_fragment(self._registers(block, top))
+        return self._sums.read(None, block, top, rows)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic import ptx, weight_scales
+from pallas_gemm._backends.mosaic import ptx, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.fp8_scale_plan import ScaleRingPlan
 from pallas_gemm._backends.mosaic.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.hopper_plan import LEFT_ROWS
@@ -169,8 +169,8 @@ class ScaleRing:
         blocks = range(plan.blocks if plan.problem.w_format else 0)
 
         def emit(_: Any, ring: Any, line: Any, first_w_row: Any) -> ScaleBits:
-            start, thread = Int.of(ring) + Int.of(line) * (4 * shape.line_words), ptx.steady_thread_in_warpgroup()
-            of_x = start + (thread // 32 * 16 + thread % 32 // 4) * 4
+            start = Int.of(ring) + Int.of(line) * (4 * shape.line_words)
+            of_x = start + wgmma.own_line() * 4
             of_w = ptx.varying(start + (Int.of(first_w_row) // COLUMNS + shape.rows) * 4)
 
             def word(first: Int, index: int) -> Any:

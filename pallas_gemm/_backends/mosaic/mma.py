@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic import cp_async, ptx
+from pallas_gemm._backends.mosaic import cp_async, ptx, wgmma
 from pallas_gemm._backends.mosaic.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.skinny_plan import SLICE, Plan
@@ -77,7 +77,7 @@ class Accumulators:
         w, x = w + slot * (plan.config.tile_n * tile_k * 2), x + slot * (plan.x_rows * tile_k * 2)
         lane = ptx.steady_thread_in_warpgroup() % 32
         first_column, k_place = self.warp_place()
-        kind = "bf16" if plan.problem.w_dtype == jnp.bfloat16 else "f16"
+        kind = wgmma.kind_of(plan.problem.w_dtype)
 
         def load_x(first: Int, unit: Int) -> list[Any]:
             row = (first + lane % 8).at_most(plan.x_rows - 1)

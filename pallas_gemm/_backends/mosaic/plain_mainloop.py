@@ -50,11 +50,12 @@ class PlainMainloop:
     def _emit(self, rows: int, _: Any, w: Any, w_row: Any, x: Any, x_row: Any, index: Any) -> None:
         plan = self.stages.plan
         kind, k_major = wgmma.kind_of(plan.x_dtype), plan.problem.transpose_rhs
-        left: Any = wgmma.start_of_row(w, w_row)
         if kind == "tf32" and not k_major:  # wgmma transposes 16-bit operands only.
             ptx.wgmma_wait(0)  # The last step may still be reading the registers that these loads take.
             first = Int.of(w) + Int.of(w_row) * tma.ROW_BYTES
-            left = [_transposed_tf32(first + block * _BLOCK_BYTES) for block in range(plan.blocks)]
+            left: Any = [_transposed_tf32(first + block * _BLOCK_BYTES) for block in range(plan.blocks)]
+        else:
+            left = wgmma.start_of_row(w, w_row)
         right = wgmma.start_of_row(x, x_row)
         registers = wgmma.Accumulators.of(plan).first_rows(rows)
         ptx.wgmma_group(registers, (kind, kind), left, right, accumulate=Int.of(index), left_is_k_major=k_major)

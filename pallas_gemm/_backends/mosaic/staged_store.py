@@ -14,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from pallas_gemm._backends.mosaic import fragments, ptx, tma
+from pallas_gemm._backends.mosaic import fragments, ptx, tma, wgmma
 from pallas_gemm._backends.mosaic.launch import commit_shared, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ring import wrap
@@ -152,7 +152,7 @@ class StagedStore:
     def _stage_halves(self, fragment: Any, buffer: Int) -> None:
         """Each lane names one row of one of four 8 by 8 matrices: two along the left operand, then the next two."""
         layout, values = self.layout, fragments.registers(fragment)
-        kind = "bf16" if self.problem.out_dtype == jnp.bfloat16 else "f16"
+        kind = wgmma.kind_of(self.problem.out_dtype)
         pairs = [ptx.pack_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
         thread = ptx.thread_in_warpgroup()
         left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8

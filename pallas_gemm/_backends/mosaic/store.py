@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from pallas_gemm._backends.mosaic import fragments, ptx
+from pallas_gemm._backends.mosaic import fragments, ptx, wgmma
 from pallas_gemm._backends.mosaic.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._jax_private import native
@@ -91,7 +91,7 @@ class DirectStore:
         window, thread, layout = Window(*map(Int.of, window)), ptx.thread_in_warpgroup(), self.layout
         is_even, row = thread % 2 < 1, thread % 32 // 4
         column = thread // 32 * layout.warp_stride + thread % 2 * layout.second + thread % 4 // 2 * _RUN
-        kind = "bf16" if self.problem.out_dtype == jnp.bfloat16 else "f16"
+        kind = wgmma.kind_of(self.problem.out_dtype)
         for index, values in enumerate(itertools.batched(fragments.registers(fragment), 4)):
             near, far = (ptx.transpose_matrix(ptx.pack_pair(kind, *pair)) for pair in itertools.batched(values, 2))
             traded = ptx.shuffle("bfly", is_even.choose(far, near), 1)

@@ -23,6 +23,12 @@ def kind_of(dtype: np.dtype) -> str:
     return _KINDS[dtype.name]
 
 
+def own_line() -> Int:
+    """On the side of 64 lines a thread holds this one, and the one 8 further. For addresses inside a mainloop."""
+    thread = ptx.steady_thread_in_warpgroup()
+    return thread // 32 * 16 + thread % 32 // 4
+
+
 def start_of_row(buffer: Any, row: Any) -> Int:
     """For `ptx.wgmma_group`, while lowering."""
     return ptx.matrix_start(Int.of(buffer)) + Int.of(row) * (tma.ROW_BYTES // 16)
@@ -48,17 +54,17 @@ class Accumulators:
             return jnp.full((self.blocks, fragments.COLUMNS, self.height), jnp.nan)
         return native(lambda _: ptx.forget_accumulators(self.count))
 
-    def _registers(self, block: int, top: int, rows: int) -> range:
+    def registers(self, block: int, top: int, rows: int) -> range:
         first = (block * self.height + top) // 2
         return range(first, first + rows // 2)
 
     def first_rows(self, rows: int) -> list[range]:
-        return [self._registers(block, 0, rows) for block in range(self.blocks)]
+        return [self.registers(block, 0, rows) for block in range(self.blocks)]
 
     def read(self, state: Any, block: int, top: int, rows: int) -> jax.Array:
         if interpreting():
             return state[block, :, top : top + rows]
-        return read_fragment(self._registers(block, top, rows))
+        return read_fragment(self.registers(block, top, rows))
 
 
 def read_fragment(registers: range) -> jax.Array:
