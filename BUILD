@@ -48,11 +48,11 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["benchmarks/*.py", "tests/**/*.py"]),
-    data = ["README.md", "pyproject.toml"] + glob(["docs/*.md", "tests/*.cc"]),
+    data = ["README.md", "pyproject.toml"] + glob(["docs/*.md", "tests/**/*.cc"]),
     deps = [":pallas_gemm"],
 )
 
-# One for each file: //:test_ffi runs tests/test_ffi.py.
+# One for each file: //:kernels/test_ffi runs tests/kernels/test_ffi.py.
 [py_test(
     name = path[len("tests/"):-len(".py")],
     size = "large",
@@ -61,4 +61,4 @@ py_library(
     legacy_create_init = False,
     main = "bazel/run_pytest.py",
     deps = [":test_support"],
-) for path in glob(["tests/test_*.py"])]
+) for path in glob(["tests/**/test_*.py"])]

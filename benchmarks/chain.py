@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 import pallas_gemm as pg
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 
 LAYERS = 32

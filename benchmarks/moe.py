@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 
 import pallas_gemm as pg
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._measure import OURS, Contestant
 

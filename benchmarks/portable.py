@@ -13,7 +13,7 @@ import jax
 
 import pallas_gemm as pg
 from benchmarks import torch_peer
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import MODEL_CASES, Case, blockwise
 from pallas_gemm.cli._measure import Contestant, jitted, with_progress, xla

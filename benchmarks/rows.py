@@ -11,7 +11,7 @@ import jax
 import matplotlib
 from matplotlib.figure import Figure
 
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _timing
 from pallas_gemm.cli._cases import Case
 from pallas_gemm.cli._measure import OURS, Measurement, measure, with_progress, xla

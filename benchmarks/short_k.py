@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_gemm as pg
-from pallas_gemm._device import current_device
-from pallas_gemm._table import format_table
+from pallas_gemm._core.device import current_device
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 
 KS = (1, 4, 7, 36, 1001)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import MODEL_CASES, Case, Inputs
 from pallas_gemm.cli._measure import OURS, with_progress

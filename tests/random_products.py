@@ -8,10 +8,10 @@ import numpy as np
 
 import pallas_gemm as pg
 from pallas_gemm import _dispatch
-from pallas_gemm._device import current_device
-from pallas_gemm._explain import launches_in
+from pallas_gemm._api.explain import launches_in
+from pallas_gemm._core.device import current_device
 from tests import oracle
-from tests.test_contract_quantized import BLOCKWISE, E4M3
+from tests.contract.test_quantized import BLOCKWISE, E4M3
 
 _PLAIN_PAIRS = [("bfloat16",) * 2, ("float16",) * 2]
 PAIRS = [

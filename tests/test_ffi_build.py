@@ -15,8 +15,9 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm import _dispatch, _tuning_cache
+from pallas_gemm import _dispatch
 from pallas_gemm._backends.ffi import compilers, library
+from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.configs import FfiConfig
 from tests.harness import shaped
 
@@ -80,7 +81,7 @@ class BuildTest(parameterized.TestCase):
         os.environ["CXX"] = str(self.folder / "absent")
         x, w = shaped(8, 3), shaped(3, 120)
         with pg.testing.simulate("sm_90"):
-            with mock.patch.object(_tuning_cache, "fastest_first", return_value=[FfiConfig()]) as tuned:
+            with mock.patch.object(tuning_cache, "fastest_first", return_value=[FfiConfig()]) as tuned:
                 [entry] = pg.explain(pg.matmul, x, w)
             self.assertIn("needs a C++ compiler", entry.rejected["ffi"])
             self.assertNotIn("ffi", [entry.backend, *_dispatch.tunable_backends(*tuned.call_args.args)])

@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._codec import corrected_quotient
+from pallas_gemm._formats.codec import corrected_quotient
 from tests import quantized_oracle as oracle
 
 E4M3 = jnp.float8_e4m3fn

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
 import pallas_gemm as pg
-from pallas_gemm import _qarray
+from pallas_gemm._formats import qarray
 from tests import quantized_oracle as oracle
 
 E4M3 = jnp.float8_e4m3fn
@@ -57,7 +57,7 @@ class ConstructorTest(parameterized.TestCase):
     def test_check_finds_what_unflattening_let_through(self):
         broken = jax.tree.map(lambda leaf: leaf[:, :1], random((4, 64), "mxfp8"))
         with self.assertRaisesRegex(ValueError, "w.values: got K = 1"):
-            _qarray.check("w", broken)
+            qarray.check("w", broken)
 
     def test_global_scale_may_be_a_python_number(self):
         q = random((4, 32), "nvfp4")
@@ -97,7 +97,7 @@ class IndexingTest(parameterized.TestCase):
         q = pg.QArray(q.values, q.scales, "nvfp4", np.random.default_rng(1).uniform(1, 2, shape))
         mask = np.array([True, False])
         for index in (1, -1, (0, 2), slice(1, None), (slice(None), 1), [1, 0, 1], None, mask, ([0, 1], [2, 0])):
-            _qarray.check("q", q[index])
+            qarray.check("q", q[index])
             np.testing.assert_array_equal(oracle.dequantized(q[index]), oracle.dequantized(q)[index])
 
     @parameterized.parameters(*oracle.FORMATS)

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_gemm as pg
-from pallas_gemm._backends.mosaic.ring import Ring
+from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm.configs import HopperConfig
 from tests.harness import BF16
 
@@ -51,7 +51,7 @@ class SimulateTest(parameterized.TestCase):
 
         with (
             mock.patch.object(plgpu, "wait_smem_to_gmem", wait_only_at_the_end),
-            mock.patch("pallas_gemm._backends.mosaic.hopper_plan.Plan.store_buffers", 2),
+            mock.patch("pallas_gemm._backends.mosaic.sm90.plan.Plan.store_buffers", 2),
             self.assertRaisesRegex(Exception, "(?i)race"),
         ):
             self.product()

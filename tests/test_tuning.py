@@ -12,10 +12,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm import _tuning_cache
+from pallas_gemm._api.explain import launches_in
 from pallas_gemm._backends import ffi, xla
-from pallas_gemm._device import current_device
-from pallas_gemm._explain import launches_in
+from pallas_gemm._core.device import current_device
+from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.cli import _timing
 from pallas_gemm.configs import XlaConfig
 from tests.harness import BF16, shaped
@@ -97,7 +97,7 @@ class TuningTest(parameterized.TestCase):
     def test_entry_from_before_a_field_was_added(self, backend, fields, added):
         self.file.write_text(version_1(ENTRY | {"backend": backend, "config": fields}))
         [launch] = launches_in(jax.make_jaxpr(pg.grouped_matmul)(*ARGS).jaxpr)
-        [config] = _tuning_cache.fastest_first(launch.problem, current_device())
+        [config] = tuning_cache.fastest_first(launch.problem, current_device())
         self.assertDictContainsSubset(fields | added, dataclasses.asdict(config))
 
     def test_tuned_problem_builds_no_other_backend(self):
@@ -136,12 +136,12 @@ class TuningTest(parameterized.TestCase):
 
     def store(self, m):
         [launch] = launches_in(jax.make_jaxpr(pg.grouped_matmul)(*ARGS).jaxpr)
-        _tuning_cache.store(dataclasses.replace(launch.problem, m=m), current_device(), {XlaConfig(tile_m=m): 1.0})
+        tuning_cache.store(dataclasses.replace(launch.problem, m=m), current_device(), {XlaConfig(tile_m=m): 1.0})
 
     def test_writers_lose_no_entry(self):
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
             list(threads.map(self.store, range(1, 25)))
-        self.assertEqual(sum(map(len, _tuning_cache.read().values())), 24)
+        self.assertEqual(sum(map(len, tuning_cache.read().values())), 24)
 
     def test_failed_write_keeps_the_old_file(self):
         self.file.write_text(version_1())

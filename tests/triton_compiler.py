@@ -20,9 +20,9 @@ from unittest import mock
 import jax
 from jax._src.pallas.triton import lowering
 
-from pallas_gemm import _device
 from pallas_gemm._backends import gluon
-from pallas_gemm._device import Device
+from pallas_gemm._core import device
+from pallas_gemm._core.device import Device
 from tests import absent_gpu
 
 CAN_COMPILE = absent_gpu.CAN_COMPILE and gluon.why_not_installed() is None
@@ -46,7 +46,7 @@ def device_named(arch, simulated=False):
 def chosen_for(arch, simulated=False):
     """Like `simulate`, for any architecture. Unless `simulated`, kernels are traced for the real device."""
     key = f"{arch} {simulated}"
-    with mock.patch.dict(_device.SIMULATED_DEVICES, {key: device_named(arch, simulated)}), _device.simulated_arch(key):
+    with mock.patch.dict(device.SIMULATED_DEVICES, {key: device_named(arch, simulated)}), device.simulated_arch(key):
         yield
 
 

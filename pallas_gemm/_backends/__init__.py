@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import jax
 
-from pallas_gemm._device import Device
-from pallas_gemm._groups import Groups
-from pallas_gemm._problem import Arrays, Problem, WeightGradient
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
 
 
 class Backend(Protocol):

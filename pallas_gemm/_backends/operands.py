@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_gemm._arguments import common_dtype
-from pallas_gemm._codec import as_plain
-from pallas_gemm._problem import Arrays, Problem, split_gate_and_up
-from pallas_gemm._qarray import QArray, with_leaves
+from pallas_gemm._core.checks import common_dtype
+from pallas_gemm._core.problem import Arrays, Problem, split_gate_and_up
+from pallas_gemm._formats.codec import as_plain
+from pallas_gemm._formats.qarray import QArray, with_leaves
 
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)

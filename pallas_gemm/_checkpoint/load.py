@@ -16,7 +16,7 @@ from pallas_gemm._checkpoint.folder import Checkpoint
 from pallas_gemm._checkpoint.layouts import Module, find_module
 from pallas_gemm._checkpoint.placement import Assembly, Constant
 from pallas_gemm._formats import Format
-from pallas_gemm._qarray import QArray
+from pallas_gemm._formats.qarray import QArray
 
 _EXPERT = "{}"
 _SECONDS_BEFORE_PROGRESS_BAR = 2.0

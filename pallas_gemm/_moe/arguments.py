@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_gemm import _arguments, _groups
+from pallas_gemm._core import checks, grouping
 from pallas_gemm._epilogue import ROW, Epilogue, Index, PerExpert
-from pallas_gemm._qarray import QArray
+from pallas_gemm._formats.qarray import QArray
 
 
 class Layer(NamedTuple):
@@ -21,14 +21,14 @@ class Layer(NamedTuple):
 def tokens(x: Any, expert_ids: Any, expert_weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     if isinstance(x, QArray):
         raise TypeError("x: got a QArray, expected an array; `quantize` names a format for it")
-    x, weights = _arguments.matrix_operand("x", x), _arguments.array("expert_weights", expert_weights)
-    ids = _groups.ids_as_int32("expert_ids", expert_ids)
+    x, weights = checks.matrix_operand("x", x), checks.array("expert_weights", expert_weights)
+    ids = grouping.ids_as_int32("expert_ids", expert_ids)
     if x.ndim == 0:
         raise ValueError("x: got shape (), expected [..., H]")
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         expected = ", ".join(map(str, (*x.shape[:-1], "top_k")))
         raise ValueError(f"expert_ids: got shape {ids.shape}, expected ({expected}) for x of shape {x.shape}")
-    _arguments.require_shape("expert_weights", weights, [ids.shape], "the shape of expert_ids")
+    checks.require_shape("expert_weights", weights, [ids.shape], "the shape of expert_ids")
     return jnp.asarray(x), jnp.asarray(ids), jnp.asarray(weights)
 
 
@@ -37,9 +37,9 @@ def experts(
 ) -> tuple[Layer, Layer]:
     activation = _as_epilogue(activation)
     gated, hidden = activation is not None and activation.gated is not None, x.shape[-1]
-    parts = _arguments.one_or_pair("w_in", w_in, gated, _arguments.matrix_operand)
-    w_out, shape = _arguments.matrix_operand("w_out", w_out), parts[0].shape
-    step = -1 if _arguments.flag("transpose_rhs", transpose_rhs) else 1
+    parts = checks.one_or_pair("w_in", w_in, gated, checks.matrix_operand)
+    w_out, shape = checks.matrix_operand("w_out", w_out), parts[0].shape
+    step = -1 if checks.flag("transpose_rhs", transpose_rhs) else 1
     if not transpose_rhs and any(isinstance(w, QArray) for w in (parts[0], w_out)):
         raise ValueError("transpose_rhs: got False, expected True, because a QArray as weights is [E, N, K]")
     if len(shape) != 3 or shape[1:][::step][0] != hidden:
@@ -50,13 +50,13 @@ def experts(
         raise ValueError(f"w_in: got shape {shape} with 2I = {columns}, expected an even number for a gated activation")
     width = columns // 2 if gated else columns
     fitting = f"for w_in of shape {shape} and {'a gated' if gated else 'an ungated'} activation"
-    _arguments.require_shape("w_out", w_out, [(count, *(width, hidden)[::step])], fitting)
+    checks.require_shape("w_out", w_out, [(count, *(width, hidden)[::step])], fitting)
     if bias_in is not None:
-        biases = _arguments.one_or_pair("bias_in", bias_in, gated, _arguments.array)
-        _arguments.require_shape("bias_in", biases[0], [(count, columns // len(biases))], fitting)
+        biases = checks.one_or_pair("bias_in", bias_in, gated, checks.array)
+        checks.require_shape("bias_in", biases[0], [(count, columns // len(biases))], fitting)
     if bias_out is not None:
-        bias_out = _arguments.array("bias_out", bias_out)
-        _arguments.require_shape("bias_out", bias_out, [(count, hidden)], f"for w_out of shape {w_out.shape}")
+        bias_out = checks.array("bias_out", bias_out)
+        checks.require_shape("bias_out", bias_out, [(count, hidden)], f"for w_out of shape {w_out.shape}")
     return Layer(parts if len(parts) == 2 else parts[0], bias_in, activation), Layer(w_out, bias_out, None)
 
 

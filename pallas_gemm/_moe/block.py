@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_gemm import _arguments, _dispatch, _qarray
+from pallas_gemm import _dispatch
+from pallas_gemm._api.products import grouped_matmul
+from pallas_gemm._core import checks
 from pallas_gemm._epilogue import Epilogue, swiglu
-from pallas_gemm._formats import format_named
+from pallas_gemm._formats import format_named, qarray
 from pallas_gemm._moe import arguments, routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._moe.straight_through import on_quantized
-from pallas_gemm._ops import grouped_matmul
 
 SWIGLU = swiglu()
 
@@ -57,11 +58,11 @@ def moe(
     format = None if quantize is None else format_named("quantize", quantize).by_row
     if format is not None:
         for k in (x.shape[-1], second.w.shape[2 if transpose_rhs else 1]):
-            _qarray.check_whole_blocks("quantize", (k,), format)
+            qarray.check_whole_blocks("quantize", (k,), format)
     backend = _dispatch.requested_backend(backend, None)
-    dtypes = [_qarray.values_of(operand).dtype for operand in (x, jax.tree.leaves(first.w)[0], second.w)]
-    inner_dtype = x.dtype if x.dtype.itemsize > 1 else _arguments.common_dtype(*dtypes)
-    out_dtype = _arguments.out_dtype(out_dtype, inner_dtype, _arguments.common_dtype(inner_dtype, *dtypes))
+    dtypes = [qarray.values_of(operand).dtype for operand in (x, jax.tree.leaves(first.w)[0], second.w)]
+    inner_dtype = x.dtype if x.dtype.itemsize > 1 else checks.common_dtype(*dtypes)
+    out_dtype = checks.out_dtype(out_dtype, inner_dtype, checks.common_dtype(inner_dtype, *dtypes))
     if x.size == 0 or expert_ids.size == 0:
         return jnp.zeros_like(x, out_dtype)
 

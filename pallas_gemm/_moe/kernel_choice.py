@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from pallas_gemm import _jax_private_tracing
-from pallas_gemm._device import Device, current_device
+from pallas_gemm._compat import jax_tracing
+from pallas_gemm._core.device import Device, current_device
 from pallas_gemm._primitives import array_types
 
 type Step = Callable[..., list[jax.Array]]
@@ -42,11 +42,13 @@ def with_kernel(name: str) -> Callable[[Step], Step]:
             def run(*arrays: jax.Array) -> list[jax.Array]:
                 if not on_cuda or not _is_on_one_device(ctx):
                     return in_xla(*arrays, **params)
-                from pallas_gemm._backends.mosaic import routing_kernels  # Late, because importing Pallas is slow.
+                from pallas_gemm._backends.mosaic.auxiliary import (
+                    routing_kernels,  # Late, because importing Pallas is slow.
+                )
 
                 return getattr(routing_kernels, name)(*arrays, **params) or in_xla(*arrays, **params)
 
-            return _jax_private_tracing.lower_untyped(run, ctx, values, array_types.mesh_of(ctx.avals_in), many=True)
+            return jax_tracing.lower_untyped(run, ctx, values, array_types.mesh_of(ctx.avals_in), many=True)
 
         primitive.def_impl(in_xla)
         primitive.def_abstract_eval(abstract_eval)

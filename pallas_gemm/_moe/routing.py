@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _qarray
-from pallas_gemm._groups import Groups
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._formats import qarray
 from pallas_gemm._moe.kernel_choice import with_kernel
 
 
@@ -81,7 +81,7 @@ def _spread_jvp(use_kernel: bool, primals: Any, tangents: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="use_kernel")
 def spread(tokens: Any, routes: Routes, use_kernel: bool) -> Any:
     """Copies each token, plain or quantized, to its rows. Rows of no slot hold anything."""
-    if not isinstance(tokens, _qarray.QArray):
+    if not isinstance(tokens, qarray.QArray):
         return _spread(use_kernel, tokens, routes)
     return jax.tree.map(lambda leaf: _spread(use_kernel and leaf is tokens.values, leaf, routes), tokens)
 

@@ -8,8 +8,8 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from pallas_gemm._api.quantize import dequantize, quantize
 from pallas_gemm._formats import Format
-from pallas_gemm._quantize import dequantize, quantize
 
 
 def on_quantized(

@@ -17,16 +17,16 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from pallas_gemm import _qarray
-from pallas_gemm._arguments import common_dtype
-from pallas_gemm._codec import as_plain
-from pallas_gemm._groups import Groups
+from pallas_gemm._core.checks import common_dtype
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import Arrays
+from pallas_gemm._epilogue.program import IDENTITY
+from pallas_gemm._formats import qarray
+from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._primitives import array_types, unfused
 from pallas_gemm._primitives.operation import Operation
 from pallas_gemm._primitives.product import Product, leading_rank, zero_fill
 from pallas_gemm._primitives.weight_gradient import Factors, OuterSum
-from pallas_gemm._problem import Arrays
-from pallas_gemm._program import IDENTITY
 
 
 def _settings(source: Operation, dtype: np.dtype, out_dtype: np.dtype) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _product_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: 
 
 def _changes(tangent: Any) -> bool:
     """A `QArray` is a constant, whatever the tangents of its scales."""
-    return not isinstance(tangent, ad.Zero | _qarray.QArray | None) and tangent.dtype != jax.dtypes.float0
+    return not isinstance(tangent, ad.Zero | qarray.QArray | None) and tangent.dtype != jax.dtypes.float0
 
 
 def _total(terms: Sequence[jax.Array], like: Any) -> Any:
@@ -158,8 +158,8 @@ def _plane_parts(product: Product, array: jax.Array, axis: int) -> Sequence[jax.
 
 def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     x, [w] = arrays.x.aval, arrays.w
-    dtype = common_dtype(x.dtype, _qarray.values_of(w).dtype)
-    if isinstance(w, _qarray.QArray):  # Its blocks run along K, which this product does not contract.
+    dtype = common_dtype(x.dtype, qarray.values_of(w).dtype)
+    if isinstance(w, qarray.QArray):  # Its blocks run along K, which this product does not contract.
         w = as_plain(w, dtype)
     w_parts = _plane_parts(product, w, -2 if product.transpose_rhs else -1)
     planes = [
@@ -171,7 +171,7 @@ def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.
 
 def _w_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     w = arrays.w[0].aval
-    dtype = common_dtype(_qarray.values_of(arrays.x).dtype, w.dtype)
+    dtype = common_dtype(qarray.values_of(arrays.x).dtype, w.dtype)
     kept = tuple(size != 1 for size in w.shape[:-3])
     outer_sum = OuterSum(**_settings(product, dtype, w.dtype), experts=w.shape[-3], kept=kept)
     planes = jnp.unstack(as_plain(arrays.x, dtype), axis=-2)

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from pallas_gemm import _dispatch, _groups, _qarray
+from pallas_gemm import _dispatch
+from pallas_gemm._core import grouping
+from pallas_gemm._core.problem import Arrays, Problem, filled
+from pallas_gemm._formats import qarray
 from pallas_gemm._primitives.folding import Folding
 from pallas_gemm._primitives.operation import Launch, Launcher
-from pallas_gemm._problem import Arrays, Problem, filled
 
 if TYPE_CHECKING:
     from pallas_gemm._primitives.product import Product
@@ -73,7 +75,7 @@ def _folded(product: "Product", arrays: Arrays, folding: Folding, batch: int) ->
         stacked = jax.tree.map(lambda leaf: folding.experts(leaf, experts, broadcasts=False), w)
         if getattr(w, "global_scale", None) is None:
             return stacked
-        return _qarray.with_leaves(stacked, global_scale=by_expert(w.global_scale))
+        return qarray.with_leaves(stacked, global_scale=by_expert(w.global_scale))
 
     return Arrays(
         x=jax.tree.map(folding.rows, arrays.x),
@@ -96,11 +98,11 @@ def _problem(product: "Product", arrays: Arrays, batch: int) -> Problem:
         n=product.columns(arrays),
         k=x.shape[-1],
         experts=len(w),
-        groups=None if arrays.groups is None else _groups.group_count(arrays.groups),
-        x_dtype=_qarray.values_of(x).dtype,
-        w_dtype=_qarray.values_of(w).dtype,
-        x_format=_qarray.format_of(x),
-        w_format=_qarray.format_of(w),
+        groups=None if arrays.groups is None else grouping.group_count(arrays.groups),
+        x_dtype=qarray.values_of(x).dtype,
+        w_dtype=qarray.values_of(w).dtype,
+        x_format=qarray.format_of(x),
+        w_format=qarray.format_of(w),
         out_dtype=product.out_dtype,
         precision=product.precision,
         transpose_rhs=product.transpose_rhs,

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm import _groups
-from pallas_gemm._groups import SKIPPED, Groups
+from pallas_gemm._core import grouping
+from pallas_gemm._core.grouping import SKIPPED, Groups
 
 
 def leading_shape(tree: Any, rank: int) -> tuple[int, ...]:
@@ -29,7 +29,7 @@ def groups_of_shard(groups: Groups, rank: int, experts: int, m: int, shard: Any,
     """The groups as they look from one of several shards of `m` rows."""
 
     def of_entry(groups: Groups) -> Groups:
-        offsets, ids = _groups.resolve(groups, m * shards, experts)
+        offsets, ids = grouping.resolve(groups, m * shards, experts)
         return Groups(None, jnp.clip(offsets - shard * m, 0, m), ids, None)
 
     return over_leading_axes(of_entry, rank, groups)
@@ -88,7 +88,7 @@ class Folding:
         groups = jax.tree.map(self.entries, groups)
         if math.prod(self.lead) == 1:
             return jax.tree.map(lambda leaf: leaf[0], groups)
-        offsets, ids = jax.vmap(functools.partial(_groups.resolve, rows=m, experts=experts))(groups)
+        offsets, ids = jax.vmap(functools.partial(grouping.resolve, rows=m, experts=experts))(groups)
         entry = jnp.arange(len(ids), dtype=jnp.int32)[:, None]
         ids = jnp.where(ids == SKIPPED, SKIPPED, ids + entry // self.shared * experts)
         ids = jnp.pad(ids, [(0, 0), (0, 1)], constant_values=SKIPPED)

@@ -16,8 +16,9 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AxisType
 
-from pallas_gemm import _dispatch, _jax_private_tracing
-from pallas_gemm._device import Device
+from pallas_gemm import _dispatch
+from pallas_gemm._compat import jax_tracing
+from pallas_gemm._core.device import Device
 from pallas_gemm._primitives import array_types, partitioner
 from pallas_gemm._primitives.splits import Signature, Split, choose_split
 
@@ -155,15 +156,15 @@ def _lower(platform: str, ctx: Any, *values: Any, operation: Operation, tree: An
 
     # The interpreter is a callback, which the partitioner's own callback cannot hold.
     is_automatic = (mesh.auto_axes or not mesh.explicit_axes) and not operation.device.simulated
-    if is_automatic and (partitioning := _jax_private_tracing.for_custom_partitioning(ctx)):
+    if is_automatic and (partitioning := jax_tracing.for_custom_partitioning(ctx)):
         signature = operation.signature(jax.tree.unflatten(tree, ctx.avals_in))
         function = partitioner.partitioned(run, run_shard, signature, ctx.avals_in, ctx.avals_out[0])
         mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)) if mesh.explicit_axes else mesh
-        return _jax_private_tracing.lower_untyped(function, partitioning, values, mesh)
+        return jax_tracing.lower_untyped(function, partitioning, values, mesh)
     if mesh.explicit_axes:
         function = functools.partial(_on_explicit_shards, operation, tree, _launch)
         return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
-    return _jax_private_tracing.lower_untyped(run, ctx, values, mesh)
+    return jax_tracing.lower_untyped(run, ctx, values, mesh)
 
 
 def launches(operation: Operation, tree: Any, avals: Sequence[Any]) -> list[Launch]:
@@ -179,5 +180,5 @@ def launches(operation: Operation, tree: Any, avals: Sequence[Any]) -> list[Laun
             return _on_explicit_shards(operation, tree, record, *leaves)
         return operation.run(jax.tree.unflatten(tree, leaves), record)
 
-    _jax_private_tracing.trace_unchecked(run, avals)
+    jax_tracing.trace_unchecked(run, avals)
     return found

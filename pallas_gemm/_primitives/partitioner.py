@@ -9,7 +9,7 @@ import jax
 from jax.experimental import custom_partitioning as partitioning
 from jax.sharding import AbstractMesh, AxisType
 
-from pallas_gemm import _jax_private_tracing
+from pallas_gemm._compat import jax_tracing
 from pallas_gemm._primitives.splits import Labels, Signature, choose_split
 
 
@@ -68,7 +68,7 @@ def _mesh_and_specs(arrays: Sequence[Any]) -> tuple[AbstractMesh, list[Any]]:
     for sizes in _orders_of_primes(arrays[0].sharding.num_devices):
         names = tuple(f"pallas_gemm_{index}" for index in range(len(sizes)))
         mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))
-        described.append((mesh, list(map(functools.partial(_jax_private_tracing.spec_on, mesh), arrays))))
+        described.append((mesh, list(map(functools.partial(jax_tracing.spec_on, mesh), arrays))))
     mesh, specs = min(described, key=lambda each: sum(spec is None for spec in each[1]))
     return mesh, [() if spec is None else spec for spec in specs]
 

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_gemm import _qarray
+from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Gating
+from pallas_gemm._epilogue.program import IDENTITY, Program
+from pallas_gemm._formats import qarray
+from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD
 from pallas_gemm._primitives import array_types, folded_product, unfused
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Launcher, Operation, define
 from pallas_gemm._primitives.splits import Labels, Signature, Split
-from pallas_gemm._problem import Arrays, OperandKind
-from pallas_gemm._program import IDENTITY, Program
-from pallas_gemm._scale_words import SCALES_IN_A_WORD
 from pallas_gemm.configs import Config
 
 FLOAT32 = np.dtype(np.float32)
@@ -72,10 +72,10 @@ class Product(Operation):
         lead = {f"lead{axis}": size for axis, size in enumerate(self.out_shape(arrays)[:-2])}
         (m, n), k = self._matrix(arrays), arrays.x.shape[-1]
         pieces = {**lead, "m": m, "n": 1 if self._has_halves(arrays.w) else n, "k": k}
-        for format in filter(None, map(_qarray.format_of, (arrays.x, arrays.w[0]))):
+        for format in filter(None, map(qarray.format_of, (arrays.x, arrays.w[0]))):
             pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, format.block_k))
-        if w_format := _qarray.format_of(arrays.w[0]):
-            if any(map(_qarray.prepared_scales, arrays.w)):
+        if w_format := qarray.format_of(arrays.w[0]):
+            if any(map(qarray.prepared_scales, arrays.w)):
                 pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, SCALES_IN_A_WORD * w_format.block_k))
             pieces["n"] = math.gcd(pieces["n"], _whole_blocks(arrays.w[0].shape[-2], w_format.block_rows))
 

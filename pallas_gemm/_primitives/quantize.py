@@ -6,10 +6,9 @@ import jax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from pallas_gemm import _codec
-from pallas_gemm._device import current_device
-from pallas_gemm._formats import FLOAT_SCALES, FORMATS
-from pallas_gemm._qarray import QArray
+from pallas_gemm._core.device import current_device
+from pallas_gemm._formats import FLOAT_SCALES, FORMATS, codec
+from pallas_gemm._formats.qarray import QArray
 
 _FORMAT = FORMATS["fp8_1x128"]
 
@@ -21,13 +20,13 @@ _quantize_p.multiple_results = True
 def quantize_activations(array: jax.Array) -> QArray:
     device, on_a_mesh = current_device(), not jax.typeof(array).sharding.mesh.empty
     if device.arch != "sm_90" or device.simulated or on_a_mesh or array.dtype not in FLOAT_SCALES:
-        return _codec.encode(array, None, _FORMAT, "exact")
+        return codec.encode(array, None, _FORMAT, "exact")
     values, scales = _quantize_p.bind(array)
     return QArray(values, scales, _FORMAT.name)
 
 
 def _plain(array: jax.Array) -> list[jax.Array]:
-    return jax.tree.leaves(_codec.encode(array, None, _FORMAT, "exact"))
+    return jax.tree.leaves(codec.encode(array, None, _FORMAT, "exact"))
 
 
 def _abstract_eval(array: Any) -> list[Any]:
@@ -36,7 +35,7 @@ def _abstract_eval(array: Any) -> list[Any]:
 
 
 def _lower_for_cuda(ctx: Any, array: Any) -> Any:
-    from pallas_gemm._backends.mosaic import quantize_kernel  # Late, because importing Pallas is slow.
+    from pallas_gemm._backends.mosaic.auxiliary import quantize_kernel  # Late, because importing Pallas is slow.
 
     # XLA cannot partition a kernel, and would gather its operand.
     alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1

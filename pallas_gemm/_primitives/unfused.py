@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _groups
+from pallas_gemm._core import grouping
+from pallas_gemm._core.grouping import SKIPPED, Groups
+from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Gating
-from pallas_gemm._groups import SKIPPED, Groups
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.folding import leading_shape, over_leading_axes
-from pallas_gemm._problem import Arrays, OperandKind
 
 if TYPE_CHECKING:
     from pallas_gemm._primitives.product import Product
@@ -31,7 +31,7 @@ def live_rows(groups: Groups, experts: int, like: Any) -> jax.Array:
     """`[*lead, m, 1]`: whether each row of a result of the type `like` has an expert."""
 
     def of_entry(groups: Groups) -> jax.Array:
-        return _groups.expert_of_each_row(groups, like.shape[-2], experts)[:, None] != SKIPPED
+        return grouping.expert_of_each_row(groups, like.shape[-2], experts)[:, None] != SKIPPED
 
     return _for_each_row(of_entry, like, 1, groups)
 
@@ -42,7 +42,7 @@ def of_each_row(array: jax.Array, groups: Groups, like: Any) -> jax.Array:
     def of_entry(array: jax.Array, groups: Groups) -> jax.Array:
         if not len(array):
             return jnp.zeros((like.shape[-2], array.shape[-1]), array.dtype)
-        return array[:, 0][_groups.expert_of_each_row(groups, like.shape[-2], len(array))]
+        return array[:, 0][grouping.expert_of_each_row(groups, like.shape[-2], len(array))]
 
     return _for_each_row(of_entry, like, array.shape[-1], array, groups)
 

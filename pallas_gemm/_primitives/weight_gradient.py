@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm import _dispatch, _groups
-from pallas_gemm._backends import xla_gradient
-from pallas_gemm._groups import Groups
+from pallas_gemm import _dispatch
+from pallas_gemm._backends.xla import gradient
+from pallas_gemm._core import grouping
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import WeightGradient
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Launch, Launcher, Operation, define
 from pallas_gemm._primitives.splits import Signature, Split
-from pallas_gemm._problem import WeightGradient
 
 
 class Factors(NamedTuple):
@@ -77,7 +78,7 @@ class OuterSum(Operation):
             p=shape[-2],
             q=shape[-1],
             experts=folding.own * self.experts,
-            groups=_groups.group_count(groups),
+            groups=grouping.group_count(groups),
             dtype=left.dtype,
             out_dtype=self.out_dtype,
             precision=self.precision,
@@ -88,7 +89,7 @@ class OuterSum(Operation):
 
         def on_backend() -> jax.Array:
             if is_dense and choice.backend == "xla":
-                return xla_gradient.of_equal_groups(problem, left, right)
+                return gradient.of_equal_groups(problem, left, right)
             return _dispatch.load_gradient_backend(choice.backend).weight_gradient(
                 problem, left, right, groups, self.device
             )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jax
 
-from pallas_gemm._table import format_table
+from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _timing, _tune
 from pallas_gemm.cli._cases import ERROR_LIMIT, MODEL_CASES, SMALL_CASES, Case, blockwise, weights_in
 from pallas_gemm.cli._measure import OURS, Measurement, measure, with_progress, xla

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from pallas_gemm import _dispatch
-from pallas_gemm._device import Device
-from pallas_gemm._explain import launches_in
-from pallas_gemm._problem import Problem
+from pallas_gemm._api.explain import launches_in
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import Inputs
 from pallas_gemm.cli._measure import with_progress

@@ -4,10 +4,11 @@ import argparse
 import re
 import sys
 
-from pallas_gemm import _dispatch, _tuning_cache
-from pallas_gemm._device import current_device
+from pallas_gemm import _dispatch
+from pallas_gemm._core.device import current_device
+from pallas_gemm._core.table import format_table
+from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm._formats import FORMATS
-from pallas_gemm._table import format_table
 from pallas_gemm.cli import _cases
 from pallas_gemm.cli._cases import Case
 from pallas_gemm.cli._search import Search
@@ -58,7 +59,7 @@ def _tuned_row(search: Search, candidates: int) -> list[str]:
     if not times:
         raise ValueError(f"no config gives the right result for {search.problem}")
     winners, untuned = search.winners(times), _dispatch.untuned(search.problem, search.device).config
-    _tuning_cache.store(search.problem, search.device, winners)
+    tuning_cache.store(search.problem, search.device, winners)
     best = min(winners, key=winners.__getitem__)
     before = f"{times[untuned]:.1f}" if untuned in times else "-"
     return [str(search.problem), "NK" if search.transpose_rhs else "KN", before, f"{winners[best]:.1f}", str(best)]
@@ -68,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
     layouts = [arguments.layout] if arguments.layout else ["NK"] if arguments.w_format else ["KN", "NK"]
     rows = []
     try:
-        _tuning_cache.read()  # Before any time is spent.
+        tuning_cache.read()  # Before any time is spent.
         for case in [_case(shape, arguments) for shape in arguments.shapes]:
             inputs = _cases.make_inputs(case)
             answer = _cases.float32_answer(inputs)
@@ -77,9 +78,9 @@ def main(arguments: argparse.Namespace) -> int:
                 rows.append(
                     _tuned_row(Search(laid_out, answer, layout == "NK", current_device()), arguments.candidates)
                 )
-    except _tuning_cache.UnreadableCacheError as error:
+    except tuning_cache.UnreadableCacheError as error:
         advice = "It is left as it is; move it away, or set PALLAS_GEMM_TUNING_FILE"
-        print(f"the tuning cache {_tuning_cache.path()} {error}. {advice}", file=sys.stderr)
+        print(f"the tuning cache {tuning_cache.path()} {error}. {advice}", file=sys.stderr)
         return 1
     except (ValueError, OSError) as error:
         print(f"pallas-gemm tune: {error}", file=sys.stderr)
@@ -87,5 +88,5 @@ def main(arguments: argparse.Namespace) -> int:
     finally:
         if rows:
             print(format_table(["product", "layout", "default us", "tuned us", "config"], rows))
-            print(f"\nKept in {_tuning_cache.path()}")
+            print(f"\nKept in {tuning_cache.path()}")
     return 0

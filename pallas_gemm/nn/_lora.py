@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import pallas_gemm as pg
-from pallas_gemm import _groups
+from pallas_gemm._core import grouping
 from pallas_gemm._moe import routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._primitives import array_types
@@ -61,7 +61,7 @@ class MultiLoRA(nnx.Module):
     def __call__(self, x: jax.Array, adapter_ids: Any) -> jax.Array:
         """`x` is `[..., in_features]`. `adapter_ids` has its leading axes, or the first few: one id a sequence."""
         _weights.require_features(x, self.in_features)
-        ids = jnp.asarray(_groups.ids_as_int32("adapter_ids", adapter_ids))
+        ids = jnp.asarray(grouping.ids_as_int32("adapter_ids", adapter_ids))
         if ids.shape != x.shape[:-1][: ids.ndim]:
             raise ValueError(f"adapter_ids: got shape {ids.shape}, expected leading axes of x, of shape {x.shape}")
         ids = jnp.broadcast_to(ids[(..., *[None] * (x.ndim - ids.ndim))], (*x.shape[:-1], 1))

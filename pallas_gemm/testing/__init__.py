@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from pallas_gemm._device import SIMULATED_DEVICES, simulated_arch
+from pallas_gemm._core.device import SIMULATED_DEVICES, simulated_arch
 
 __all__ = ["simulate"]
 

@@ -7,8 +7,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from pallas_gemm._backends.mosaic.blackwell import kernel
-from pallas_gemm._device import Device
+from pallas_gemm._backends.mosaic.sm100 import kernel
+from pallas_gemm._core.device import Device
 from tests import absent_gpu
 from tests.emulator.launch import Launch, build
 

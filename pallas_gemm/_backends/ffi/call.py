@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm import _groups
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.library import Library
 from pallas_gemm._backends.operands import as_float
+from pallas_gemm._core import grouping
+from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._formats import Format
-from pallas_gemm._problem import Arrays, Problem
 from pallas_gemm.configs import FfiConfig
 
 _GATINGS = (None, "halves", "interleaved")
@@ -55,7 +55,7 @@ def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfi
         "k": problem.k,
         "experts": problem.experts,
         "groups": problem.groups or 0,
-        "size_cap": _groups.size_cap(problem.m),
+        "size_cap": grouping.size_cap(problem.m),
         "gating": _GATINGS.index(problem.gating),
         "tile_m": config.tile_m,
         "tile_k": config.tile_k,

@@ -1,8 +1,8 @@
 """Where CUDA cores beat the tensor cores. Measured on Hopper; see docs/ffi.md."""
 
 from pallas_gemm._backends.ffi.tiling import VECTOR_BYTES, why_no_strips
-from pallas_gemm._device import Device
-from pallas_gemm._problem import Problem
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem
 
 
 def why_slow(problem: Problem, device: Device) -> str | None:

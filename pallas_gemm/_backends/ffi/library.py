@@ -17,8 +17,8 @@ from collections.abc import Iterator
 import jax
 import jaxlib
 
-from pallas_gemm import _cache
 from pallas_gemm._backends.ffi import compilers
+from pallas_gemm._core import cache
 
 _BUILD_SECONDS = 600
 _MESSAGE_LINES = 20
@@ -52,7 +52,7 @@ def load(arch: str) -> Library | str:
 
 
 def cache_folder() -> pathlib.Path:
-    return _cache.folder() / "ffi"
+    return cache.folder() / "ffi"
 
 
 def _file_name(arch: str) -> str:

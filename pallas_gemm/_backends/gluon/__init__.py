@@ -7,9 +7,9 @@ import re
 import jax
 
 from pallas_gemm._backends.gluon.limits import CHIPS, candidate_configs, config_fault, default_config, why_too_large
-from pallas_gemm._device import Device
-from pallas_gemm._problem import Arrays, Problem
-from pallas_gemm._program import IDENTITY
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm.configs import GluonConfig
 
 __all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]

@@ -1,9 +1,9 @@
 """Where a dense product passes from one kernel to the next. Measured on Hopper; see docs/performance.md."""
 
-from pallas_gemm._device import Device
-from pallas_gemm._problem import Problem
-from pallas_gemm._program import IDENTITY
-from pallas_gemm._schedule import ceil_div
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._epilogue.program import IDENTITY
 
 
 def why_xla_is_faster(problem: Problem) -> str | None:

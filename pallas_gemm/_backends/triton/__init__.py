@@ -13,10 +13,10 @@ from pallas_gemm._backends.triton.plan import (
     multiplies_on_cuda_cores,
     rows_per_expert,
 )
-from pallas_gemm._device import Device
-from pallas_gemm._groups import Groups
-from pallas_gemm._problem import Arrays, Problem, WeightGradient
-from pallas_gemm._schedule import ceil_div
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
+from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm.configs import TritonConfig
 
 __all__ = [

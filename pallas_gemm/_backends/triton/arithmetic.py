@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _jax_private_triton
 from pallas_gemm._backends.triton.launch import audit
+from pallas_gemm._compat import triton_lowering
 
 _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "erf": lax.erf,
@@ -20,19 +20,19 @@ _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
     if audit() is None:
-        return _jax_private_triton.dot(left, right, total, tf32=tf32)
+        return triton_lowering.dot(left, right, total, tf32=tf32)
     return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
 
 
 def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Array:
     if audit() is None:
-        return _jax_private_triton.fma(sums, jnp.broadcast_to(factors, sums.shape), total)
+        return triton_lowering.fma(sums, jnp.broadcast_to(factors, sums.shape), total)
     return sums * factors + total
 
 
 def library_function(name: str, values: jax.Array) -> jax.Array:
-    return _jax_private_triton.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
+    return triton_lowering.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
 
 
 def running_max(values: jax.Array) -> jax.Array:
-    return _jax_private_triton.running_max(values) if audit() is None else lax.cummax(values)
+    return triton_lowering.running_max(values) if audit() is None else lax.cummax(values)

@@ -13,9 +13,9 @@ from pallas_gemm._backends.triton.plan import (
     rows_per_expert,
     uses_mma_sync,
 )
-from pallas_gemm._device import Device
-from pallas_gemm._problem import Problem, WeightGradient
-from pallas_gemm._schedule import ceil_div
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem, WeightGradient
+from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm.configs import TritonConfig
 
 _COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.

@@ -6,26 +6,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _groups
 from pallas_gemm._backends.operands import allows_tf32
 from pallas_gemm._backends.triton.arithmetic import multiply_add
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load, store
 from pallas_gemm._backends.triton.plan import chiplets
 from pallas_gemm._backends.triton.tiles import spread_over_chiplets
-from pallas_gemm._device import Device
-from pallas_gemm._groups import Groups
-from pallas_gemm._problem import WeightGradient
-from pallas_gemm._schedule import ceil_div, quotient
+from pallas_gemm._core import grouping
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import WeightGradient
+from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm.configs import TritonConfig
 
 
 def _spans_by_expert(problem: WeightGradient, groups: Groups) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """First rows and ends of spans, and where each expert's spans begin; None if expert e has span e alone."""
-    offsets, experts = _groups.resolve(groups, problem.m, problem.experts)
+    offsets, experts = grouping.resolve(groups, problem.m, problem.experts)
     starts, ends = offsets[:-1], offsets[1:]
     if groups.expert_ids is None and problem.groups >= problem.experts:
-        return starts, jnp.where(experts == _groups.SKIPPED, starts, ends), None
+        return starts, jnp.where(experts == grouping.SKIPPED, starts, ends), None
     experts, starts, ends = lax.sort((experts, starts, ends))
     return starts, ends, jnp.searchsorted(experts, jnp.arange(problem.experts + 1, dtype=jnp.int32)).astype(jnp.int32)
 
@@ -67,7 +67,7 @@ def run(
 
     return launch(
         body,
-        (left, right, _spans_by_expert(problem, _groups.as_int32(groups))),
+        (left, right, _spans_by_expert(problem, grouping.as_int32(groups))),
         problem.out,
         blocks=blocks,
         warps=config.warps,

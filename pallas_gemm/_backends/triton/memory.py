@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _jax_private_triton
 from pallas_gemm._backends.triton.launch import audit
-from pallas_gemm._schedule import quotient
+from pallas_gemm._compat import triton_lowering
+from pallas_gemm._core.schedule import quotient
 
 
 class Run(NamedTuple):
@@ -76,7 +76,7 @@ def load(ref: Any, *index: Any, view: Any = None) -> jax.Array:
     dtype = ref.dtype if view is None else view
     if (records := audit()) is None:
         result = jax.ShapeDtypeStruct(window.shape, dtype)
-        return _jax_private_triton.load(ref, window.corner, window.offsets, window.mask, result)
+        return triton_lowering.load(ref, window.corner, window.offsets, window.mask, result)
     array = ref[...].view(dtype)
     positions = _audited_positions(array, window, records.strays)
     return array.ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -86,7 +86,7 @@ def store(ref: Any, values: jax.Array, *index: Any) -> None:
     window = _window(index)
     values = jnp.broadcast_to(values, window.shape).astype(ref.dtype)
     if (records := audit()) is None:
-        _jax_private_triton.store(ref, window.corner, window.offsets, window.mask, values)
+        triton_lowering.store(ref, window.corner, window.offsets, window.mask, values)
         return
     positions = _audited_positions(ref, window, records.strays)
     ref[...] = ref[...].ravel().at[positions].set(values, mode="drop").reshape(ref.shape)

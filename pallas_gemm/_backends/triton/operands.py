@@ -11,9 +11,9 @@ from jax import lax
 from pallas_gemm._backends.triton import decoders
 from pallas_gemm._backends.triton.memory import Run, load
 from pallas_gemm._backends.triton.plan import FNUZ, Plan, fp8_meets_fp8, has_standard_fp8
+from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm._formats import E4M3, E8M0, Format
-from pallas_gemm._qarray import format_of, values_of
-from pallas_gemm._schedule import ceil_div, quotient
+from pallas_gemm._formats.qarray import format_of, values_of
 
 
 @dataclasses.dataclass(frozen=True)

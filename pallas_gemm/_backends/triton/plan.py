@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._arguments import common_dtype
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.operands import allows_tf32
-from pallas_gemm._device import Device
+from pallas_gemm._core.checks import common_dtype
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.schedule import Schedule
 from pallas_gemm._formats import E4M3, UINT8, Format
-from pallas_gemm._problem import Problem
-from pallas_gemm._schedule import Schedule
 from pallas_gemm.configs import TritonConfig
 
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.

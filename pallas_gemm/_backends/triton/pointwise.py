@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._backends.triton.arithmetic import library_function
-from pallas_gemm._program import Constant, Program, Step
+from pallas_gemm._epilogue.program import Constant, Program, Step
 
 
 def _keeping_nan(operation: Any) -> Callable[..., jax.Array]:

@@ -7,8 +7,8 @@ from jax import lax
 
 from pallas_gemm._backends.triton.arithmetic import running_max
 from pallas_gemm._backends.triton.memory import Run, load
-from pallas_gemm._groups import SKIPPED, Groups, size_cap
-from pallas_gemm._schedule import Schedule, Span, Tile, ceil_div, quotient
+from pallas_gemm._core.grouping import SKIPPED, Groups, size_cap
+from pallas_gemm._core.schedule import Schedule, Span, Tile, ceil_div, quotient
 
 _WIDEST_WINDOW = 1024  # Groups that a block looks at in one step.
 _CHIPLET_RUN = 32  # Neighbouring tiles that go to one chiplet.

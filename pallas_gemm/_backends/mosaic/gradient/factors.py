@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm._backends import operands
-from pallas_gemm._backends.mosaic import launch, tma
 from pallas_gemm._backends.mosaic.gradient.plans import BOX_COLUMNS
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, SLICES, Spans
-from pallas_gemm._backends.mosaic.lanes import current_lanes
-from pallas_gemm._backends.mosaic.ring import Ring
-from pallas_gemm._device import Device
-from pallas_gemm._groups import Groups
-from pallas_gemm._problem import Arrays
-from pallas_gemm._schedule import Tile, ceil_div
+from pallas_gemm._backends.mosaic.ops import launch, tma
+from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
+from pallas_gemm._backends.mosaic.pipeline.ring import Ring
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import Arrays
+from pallas_gemm._core.schedule import Tile, ceil_div
 
 
 class Share(NamedTuple):

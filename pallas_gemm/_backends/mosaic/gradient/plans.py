@@ -6,13 +6,13 @@ import functools
 import jax.numpy as jnp
 
 from pallas_gemm._backends import operands
-from pallas_gemm._backends.mosaic import hopper_model, hopper_plan
-from pallas_gemm._backends.mosaic.blackwell import plan as blackwell_plan
-from pallas_gemm._backends.mosaic.blackwell.shapes import LANES, Side
 from pallas_gemm._backends.mosaic.gradient.spans import DEPTH
-from pallas_gemm._device import Device
-from pallas_gemm._problem import Problem, WeightGradient
-from pallas_gemm._schedule import ceil_div, round_up
+from pallas_gemm._backends.mosaic.sm90 import cost_model, plan
+from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
+from pallas_gemm._backends.mosaic.sm100.shapes import LANES, Side
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem, WeightGradient
+from pallas_gemm._core.schedule import ceil_div, round_up
 from pallas_gemm.configs import BlackwellConfig, HopperConfig
 
 BOX_COLUMNS = 64  # Of a factor, in one box of TMA.
@@ -43,7 +43,7 @@ def why_not(problem: WeightGradient) -> str | None:
     return operands.why_too_long(problem.m, problem.groups) or operands.why_not(as_product(problem))
 
 
-def for_hopper(problem: WeightGradient, device: Device) -> hopper_plan.Plan:
+def for_hopper(problem: WeightGradient, device: Device) -> plan.Plan:
     """An expert's rows are few, so the consumers take turns and hide each other's stores."""
     product = as_product(problem)
     shapes = [HopperConfig(tile_m=192, tile_n=128), HopperConfig(tile_m=128, tile_n=64)]
@@ -53,7 +53,7 @@ def for_hopper(problem: WeightGradient, device: Device) -> hopper_plan.Plan:
         shapes.append(HopperConfig(tile_m=256, tile_n=128, cluster_n=2, pingpong=False))
     tallest = round_up(problem.p, BOX_COLUMNS)
     configs = [dataclasses.replace(each, tile_m=min(each.tile_m, tallest), row_step=BOX_COLUMNS) for each in shapes]
-    return hopper_plan.Plan(product, min(configs, key=lambda each: hopper_model.nanoseconds(product, each, device)))
+    return plan.Plan(product, min(configs, key=lambda each: cost_model.nanoseconds(product, each, device)))
 
 
 class _BlackwellPlan(blackwell_plan.Plan):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm import _groups
-from pallas_gemm._groups import SKIPPED, Groups
-from pallas_gemm._schedule import ceil_div
+from pallas_gemm._core import grouping
+from pallas_gemm._core.grouping import SKIPPED, Groups
+from pallas_gemm._core.schedule import ceil_div
 
 DEPTH = 64  # Rows in a stage. Each span starts a new stage.
 SLICE = 16  # Rows in an instruction.
@@ -24,7 +24,7 @@ class Spans(NamedTuple):
 
     @classmethod
     def of(cls, groups: Groups, m: int, experts: int) -> Self:
-        offsets, ids = _groups.resolve(groups, m, experts)
+        offsets, ids = grouping.resolve(groups, m, experts)
         ends, rows = offsets[1:], jnp.where(ids == SKIPPED, 0, jnp.diff(offsets))
         if groups.expert_ids is None:
             ends, rows = (jnp.pad(each[:experts], (0, max(experts - len(each), 0))) for each in (ends, rows))

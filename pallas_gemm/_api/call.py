@@ -1,0 +1,138 @@
+"""Brings checked arguments into the form of the product's primitive, with the epilogue inside it or after it."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm._core import grouping
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import Arrays, OperandKind
+from pallas_gemm._epilogue import Epilogue, Index, PerExpert, tracing
+from pallas_gemm._formats import FORMATS, qarray
+from pallas_gemm._primitives import array_types, derivatives
+from pallas_gemm._primitives.operation import launches
+from pallas_gemm._primitives.product import Product
+from pallas_gemm._primitives.traced_epilogue import TracedEpilogue
+
+
+class Inputs(NamedTuple):
+    """The caller's arrays, in the caller's shapes."""
+
+    x: Any
+    w: tuple[Any, ...]
+    bias: tuple[Any, ...]
+    groups: Groups | None
+    fill: Any
+
+
+def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax.Array:
+    if epilogue is None:
+        return _compiled(product, inputs, ())
+    product = dataclasses.replace(product, gating=epilogue.gated)
+    rows = inputs.x.shape[:-1] if inputs.groups is None else inputs.x.shape[:1]
+    shape = (*rows, product.columns(inputs) // (2 if epilogue.gated else 1))
+    traced = _trace(epilogue, jax.core.ShapedArray(shape, jnp.float32))
+    tracing.check_elementwise(traced.jaxpr, shape)
+    program = tracing.to_program(traced.jaxpr, traced.consts)
+    if epilogue.gated and product.plane_splits:
+        program = "gate and up may come from different planes"
+    if isinstance(program, str):
+        product, arrays = _in_form(dataclasses.replace(product, unfused=program), inputs, epilogue.operands)
+        return derivatives.finish(
+            product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
+        )
+    product, operands = dataclasses.replace(product, program=program), (*epilogue.operands, *traced.consts)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((inputs, operands))):
+        return _compiled(product, inputs, operands)
+    # A derivative may follow, and needs the jaxpr. No two of those are equal, so this way goes through no cache.
+    product, arrays = _in_form(product, inputs, operands)
+    if not (like := product.epilogue_type(arrays)).sharding.mesh.empty:
+        traced = _trace(epilogue, like)
+    return _checked(dataclasses.replace(product, traced=TracedEpilogue.of(traced)), arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> jax.Array:
+    return _checked(*_in_form(product, inputs, operands))
+
+
+def _checked(product: Product, arrays: Arrays) -> jax.Array:
+    if product.backend is not None:  # Refuses a backend or config now, while the caller's line is on the stack.
+        leaves, tree = jax.tree.flatten(arrays)
+        launches(product, tree, list(map(jax.typeof, leaves)))
+    return product(arrays)
+
+
+def _trace(epilogue: Epilogue, like: Any) -> Any:
+    dtypes = [jnp.float32] * (2 if epilogue.gated else 1)
+    for operand in epilogue.operands:
+        dtypes.append(jnp.int32 if isinstance(operand, Index) else jax.tree.leaves(operand)[0].dtype)
+    # A new lambda, or JAX would reuse an earlier trace of a function whose closure has since changed.
+    trace = jax.make_jaxpr(lambda *values: epilogue.fn(*values), return_shape=True)
+    try:
+        traced, result = trace(*(like.update(dtype=dtype) for dtype in dtypes))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"epilogue: got a function that fails on {len(dtypes)} traced array(s) of shape {like.shape},"
+            f" expected one of the accumulator and the operands: {error}"
+        ) from error
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise TypeError(f"epilogue: got a function that returns {type(result).__name__}, expected one array")
+    return traced
+
+
+def _kind(operand: Any) -> OperandKind:
+    if isinstance(operand, Index):
+        return "row" if operand is Index.ROW else "column"
+    return "per_expert" if isinstance(operand, PerExpert) else "array"
+
+
+def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tuple[Product, Arrays]:
+    """Only adds axes of size 1, which leaves every array's sharding as it is."""
+    x, weights, biases, groups, fill = inputs
+    rank = x.ndim + 1 if groups is None else 3
+
+    def widened(array: Any, before_last: int | None = None) -> jax.Array:
+        """Of the full rank, where the first new axis goes before the last so many."""
+        if before_last is not None and array.ndim >= before_last:
+            array = jnp.expand_dims(array, array.ndim - before_last)
+        return lax.expand_dims(array, range(rank - array.ndim))
+
+    def side(operand: Any) -> Any:
+        if isinstance(operand, PerExpert):
+            return lax.expand_dims(operand.array, range(1, 4 - operand.array.ndim))
+        return None if isinstance(operand, Index) else widened(operand, 2)
+
+    arrays = Arrays(
+        x=_with_planes(x, has_planes=groups is not None and x.ndim == 3),
+        w=jax.tree.map(lambda leaf: widened(leaf, 2 if groups is None else None), weights),
+        bias=tuple(widened(bias, 1) for bias in biases),
+        operands=tuple(map(side, operands)),
+        groups=None if groups is None else grouping.as_int32(groups),
+        fill=None if fill is None else widened(fill),
+    )
+    return dataclasses.replace(product, operand_kinds=tuple(map(_kind, operands))), arrays
+
+
+def _with_planes(x: Any, has_planes: bool) -> Any:
+    """`[..., m, planes, k]`, where each row of a `QArray` has scales of its own."""
+    if isinstance(x, qarray.QArray):
+        values = jax.typeof(x.values)
+
+        def by_row(field: str) -> jax.Array | None:
+            if (leaf := getattr(x, field)) is None:
+                return None
+            along_k = array_types.spec_of(jax.typeof(leaf))[-1] if leaf.ndim else None
+            spec = (*array_types.spec_of(values)[:-1], along_k)
+            return array_types.automatically(
+                lambda q: getattr(qarray.as_rows(q, *x.shape[:-1]), field), x, mesh=values.sharding.mesh, spec=spec
+            )
+
+        format = FORMATS[x.format]
+        scales = x.scales if format.block_rows == 1 else by_row("scales")
+        x = qarray.QArray(x.values, scales, format.by_row.name, by_row("global_scale"))
+    return x if has_planes else jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -2), x)

@@ -1,0 +1,98 @@
+"""Quantizes to "fp8_1x128" in one pass over memory. XLA reads the array twice: for the scales, then the values.
+
+It is all PTX, with nothing shared between warps, so it has no twin for the interpreter.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import math as mlir_math
+
+from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.ops import launch
+from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._formats import E4M3, FORMATS
+from pallas_gemm._formats.codec import SMALLEST_NORMAL
+
+FORMAT = FORMATS["fp8_1x128"]
+_OWN = 16  # Elements of a thread, which make one store.
+_LANES = FORMAT.block_k // _OWN  # Threads that share a block.
+_TURNS = 2  # Blocks that a thread loads before it works on them.
+_BLOCKS = 128 // _LANES * _TURNS  # Of a warpgroup.
+
+
+def takes(array: Any) -> bool:
+    return array.shape[-1] % _OWN == 0 and 0 < math.prod(FORMAT.scales_shape(array.shape)) < 2**30
+
+
+def run(array: jax.Array) -> list[jax.Array]:
+    """The values and the scales of a bfloat16, float16 or float32 array."""
+    scales_shape = FORMAT.scales_shape(array.shape)
+    k, in_row, blocks, itemsize = array.shape[-1], scales_shape[-1], math.prod(scales_shape), array.dtype.itemsize
+
+    def emit(_: Any, source: Any, values: Any, scales: Any, group: Any) -> None:
+        thread, loaded = ptx.steady_thread_in_warpgroup(), []
+        for first in range(0, _BLOCKS, 128 // _LANES):
+            # Threads past the end repeat the work of the last ones, which changes no maximum.
+            block = (Int.of(group) * _BLOCKS + first + thread // _LANES).at_most(blocks - 1)
+            column = (block % in_row * FORMAT.block_k + thread % _LANES * _OWN).at_most(k - _OWN)
+            element = (block // in_row).widened() * k + column.widened()
+            address = ptx.global_address(source, element)
+            words = [word for unit in range(itemsize) for word in ptx.load_global_words(address + 16 * unit)]
+            loaded.append((block, element, words))
+        for block, element, words in loaded:
+            numbers = [number for word in words for number in _floats(word, array.dtype)]
+            scale = _scale(numbers)
+            ptx.store_global(ptx.global_address(scales, block.widened()), Int.bits_of(scale).value, thread % _LANES < 1)
+            quotients = _divided(numbers, scale)
+            packed = [ptx.pack_e4m3(quotients[first : first + 4]) for first in range(0, _OWN, 4)]
+            ptx.store_global_words(ptx.global_address(values, element), packed)
+
+    def body(source: Any, out: Any, scratch: Any) -> None:
+        native(emit, source, *out, jax.lax.axis_index(launch.CLUSTER_AXIS), writes=out)
+
+    return launch.launch(
+        body,
+        array,
+        out=[jax.ShapeDtypeStruct(array.shape, E4M3), jax.ShapeDtypeStruct(scales_shape, jnp.float32)],
+        scratch=tuple,
+        clusters=ceil_div(blocks, _BLOCKS),
+        cluster_size=1,
+        threads=1,
+        name="pallas_gemm_quantize",
+        simulated=False,
+    )
+
+
+def _floats(word: Int, dtype: Any) -> list[ir.Value]:
+    if dtype == jnp.float32:
+        return [word.as_float()]
+    return ptx.widen_halves(word) if dtype == jnp.float16 else ptx.widen_bfloat16_pair(word)
+
+
+def _scale(numbers: list[ir.Value]) -> ir.Value:
+    """As `_codec.float_scale`."""
+    amax = mlir_math.absf(numbers[0])
+    for number in numbers[1:]:
+        amax = ptx.float_instruction("max.NaN", amax, mlir_math.absf(number))
+    for distance in (1, 2, 4):
+        amax = ptx.float_instruction("max.NaN", amax, ptx.shuffle("bfly", amax, distance))
+    scale = ptx.float_instruction("div.rn", amax, ptx.constant(amax.type, FORMAT.largest_value))
+    scale = ptx.float_instruction("max.NaN", scale, ptx.constant(amax.type, SMALLEST_NORMAL))
+    return ptx.float_instruction("fma.rn", scale, ptx.constant(amax.type, 0.0), scale)  # Infinity becomes NaN.
+
+
+def _divided(numbers: list[ir.Value], scale: ir.Value) -> list[ir.Value]:
+    """A product with the reciprocal, corrected by its remainder, rounds as a division does and costs far less."""
+    reciprocal, quotients = ptx.float_instruction("rcp.rn", scale), []
+    for number in numbers:
+        estimate = ptx.float_instruction("mul.rn", number, reciprocal)
+        excess = ptx.float_instruction("fma.rn", estimate, scale, arith.negf(number))
+        quotients.append(ptx.float_instruction("fma.rn", excess, arith.negf(reciprocal), estimate))
+    return quotients

@@ -1,0 +1,1 @@
+"""Turns quantized weights and their scales into operands of the tensor cores."""

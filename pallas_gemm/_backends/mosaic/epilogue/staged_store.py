@@ -1,0 +1,223 @@
+"""Writes fragments to the result, through a ring of buffers in shared memory."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.epilogue.store import Window, interpret_store, store_element
+from pallas_gemm._backends.mosaic.ops import fragments, tma, wgmma
+from pallas_gemm._backends.mosaic.ops.launch import commit_shared, interpreting
+from pallas_gemm._backends.mosaic.pipeline.ring import wrap
+from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES, stores_by_tma
+from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._core.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedStore:
+    """A buffer holds a fragment as `[rows, columns]`, or the other way round if it `transposes`.
+
+    The second axis is its minor one, and is cut into swizzled boxes `swizzle` bytes wide.
+    """
+
+    problem: Problem
+    layout: fragments.Layout
+    out: Any
+    buffers: Any  # [consumers, buffers, rows, columns]
+    consumer: Any
+    swizzle: int = tma.ROW_BYTES
+    has_only_whole_boxes: bool = False  # Saves compiling the other way to store a transposed fragment.
+
+    @property
+    def transposes(self) -> bool:
+        return self.problem.transpose_out
+
+    @property
+    def rows(self) -> int:
+        return self.buffers.shape[3 if self.transposes else 2]
+
+    @property
+    def _itemsize(self) -> int:
+        return self.problem.out_dtype.itemsize
+
+    @property
+    def _uses_tma(self) -> bool:
+        return stores_by_tma(self.problem, self.layout.columns)
+
+    def _is_whole_box(self, window: Window) -> Any:
+        """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
+        problem = self.problem
+        has_rows = (window.rows == self.rows) | (window.row + window.rows == problem.m)
+        has_columns = (window.column + self.layout.columns <= window.end) | (window.end == problem.out_n)
+        is_aligned = (window.row & (ALIGNMENT_BYTES // self._itemsize - 1)) == 0
+        return has_rows & has_columns & is_aligned & (window.column >= window.start) & (window.column < window.end)
+
+    def write(self, fragment: jax.Array, window: Window, position: Any) -> None:
+        """With several buffers one barrier serves twice: after it, this one is filled, and the next is free."""
+        count = self.buffers.shape[1]
+        slot = wrap(position, count)
+        if count == 1:
+            self._wait_for_buffers(pending=0)
+        self.stage(fragment, slot)
+        if self._uses_tma or interpreting():
+            commit_shared()
+        self._wait_for_buffers(pending=max(count - 2, 0))
+        self.send(window, slot)
+
+    def _wait_for_buffers(self, pending: int) -> None:
+        def emit(_: Any) -> None:
+            if self._uses_tma:
+                ptx.wait_until_stores_have_read(pending)
+            mgpu.warpgroup_barrier()
+
+        if interpreting():
+            plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
+        else:
+            native(emit)
+
+    def _with_buffer(self, slot: Any, action: Callable[..., None], *values: Any) -> None:
+        """Calls `action(lowering, the buffer's address, *values)`."""
+
+        def emit(lowering: Any, buffers: Any, index: Any, *values: Any) -> None:
+            size = self.rows * self.layout.columns * self._itemsize
+            action(lowering, Int.of(buffers) + Int.of(index) * size, *values)
+
+        index = jnp.int32(self.consumer * self.buffers.shape[1] + slot)
+        native(emit, self.buffers, index, *values, writes=[self.buffers, self.out])
+
+    def stage(self, fragment: jax.Array, slot: Any) -> None:
+        if interpreting():
+            values = fragment if self.transposes else fragment.T
+            self.buffers[self.consumer, slot, pl.ds(0, len(values))] = values.astype(self.problem.out_dtype)
+            return
+        fill = self._stage_floats if self._itemsize == 4 else self._stage_halves
+        self._with_buffer(slot, lambda _, buffer, fragment: fill(fragment, buffer), fragment)
+
+    def send(self, window: Window, slot: Any) -> None:
+        """Starts the copy of a buffer that all its writers have committed."""
+        if interpreting():
+            self._interpret_copy(self.buffers.at[self.consumer, slot], window)
+            return
+
+        def with_buffer(copy: Callable[..., None]) -> None:
+            def action(lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+                copy(lowering, buffer, out, Window(*map(Int.of, window)))
+
+            self._with_buffer(slot, action, self.out, window)
+
+        if self._uses_tma and self.transposes and self.has_only_whole_boxes:
+            with_buffer(self._copy_transposed)
+        elif self._uses_tma and self.transposes:
+            copies = (functools.partial(with_buffer, copy) for copy in (self._copy_transposed, self._copy_by_threads))
+            lax.cond(self._is_whole_box(window), *copies)
+        else:
+            with_buffer(self._copy_by_tma if self._uses_tma else self._copy_by_threads)
+        if self._uses_tma:
+            native(lambda _: ptx.commit_stores())
+
+    def drain(self) -> None:
+        """A block's shared memory must outlive the stores that read it."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
+
+    def _oriented[T](self, row: T, column: T) -> tuple[T, T]:
+        """Along the buffer's major and minor axes."""
+        return (column, row) if self.transposes else (row, column)
+
+    def _offset(self, major: Int, minor: Int) -> Int:
+        byte, box_bytes = minor * self._itemsize, self.buffers.shape[2] * self.swizzle
+        return byte // self.swizzle * box_bytes + tma.swizzled(major, byte % self.swizzle, self.swizzle)
+
+    def _leader(self, lowering: Any) -> Any:
+        """The thread that starts a copy by TMA."""
+        return lowering.warpgroup_leader
+
+    def _stage_floats(self, fragment: Any, buffer: Int) -> None:
+        major, minor = self._oriented(*self.layout.origin()[::-1])
+        for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
+            down, across = self._oriented(*place[::-1])
+            address = buffer + self._offset(major + down % 8, minor + across)
+            ptx.store_shared(address + down // 8 * (8 * self.swizzle), value)
+
+    def _stage_halves(self, fragment: Any, buffer: Int) -> None:
+        """Each lane names one row of one of four 8 by 8 matrices: two along the left operand, then the next two."""
+        layout, values = self.layout, fragments.registers(fragment)
+        kind = wgmma.kind_of(self.problem.out_dtype)
+        pairs = [ptx.pack_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
+        thread = ptx.thread_in_warpgroup()
+        left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8
+        left_is_minor = layout.weights_on_left != self.transposes
+        steps = itertools.product(layout.tiles, range(0, fragment.shape[1], 16))
+        for (tile, top), registers in zip(steps, itertools.batched(pairs, 4), strict=True):
+            major, down, minor = (right, top, left + tile) if left_is_minor else (left, tile, right + top)
+            address = buffer + self._offset(major + thread % 8, minor) + down * self.swizzle
+            ptx.store_matrices(address, registers, transposed=left_is_minor)
+
+    def _boxes(self, buffer: Int) -> list[tuple[Int, int]]:
+        """Each box's address, and where along the minor axis it starts."""
+        major, minor = self.buffers.shape[2:]
+        starts = range(0, minor, self.swizzle // self._itemsize)
+        return [(buffer + box * major * self.swizzle, start) for box, start in enumerate(starts)]
+
+    def _copy_by_tma(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+        view = tma.SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n)
+        tensor_map = lowering.tensor_map(out, (1, self.rows, self.swizzle // self._itemsize), view, self.swizzle)
+        end_row = window.batch * self.problem.m + window.row + window.rows
+        for address, across in self._boxes(buffer):
+            start = end_row, Int.of(self.rows) - window.rows, window.column + across
+            wanted = (window.column + across < window.end) & Int(self._leader(lowering))
+            ptx.store_box(address, tensor_map, start, wanted)
+
+    def _copy_transposed(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+        box = 1, self.layout.columns, self.swizzle // self._itemsize
+        tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
+        for address, down in self._boxes(buffer):
+            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(self._leader(lowering))
+            ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
+
+    def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+        """Neighbouring threads take neighbouring elements of the result."""
+        problem, thread, columns = self.problem, ptx.thread_in_warpgroup(), self.layout.columns
+        batch_size = 4  # Loads in flight.
+
+        def place(index: Int) -> tuple[Int, Int]:
+            if problem.transpose_out:
+                return index % self.rows, index // self.rows
+            return index // columns, index % columns
+
+        @mgpu.fori(Int.of(self.rows * columns // (128 * batch_size)).value, None)
+        def _(turn: ir.Value, _: None) -> None:
+            places = [place((Int(turn) * batch_size + each) * 128 + thread) for each in range(batch_size)]
+            values = [ptx.load_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
+            for (down, across), value in zip(places, values, strict=True):
+                store_element(problem, out, window, down, across, value)
+
+    def _interpret_copy(self, buffer: Any, window: Window) -> None:
+        def by_threads() -> None:
+            interpret_store(self.problem, self.out, buffer[...].T if self.transposes else buffer[...], window)
+
+        if not self._uses_tma:
+            by_threads()
+            return
+
+        def whole_box() -> None:
+            extent = self._oriented(pl.ds(window.row, self.rows), pl.ds(window.column, self.layout.columns))
+            plgpu.copy_smem_to_gmem(buffer, self.out.at[window.batch, *extent])
+
+        def cut_box() -> None:  # Its size is dynamic, which the interpreter's copies cannot be.
+            by_threads()
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        is_whole = (window.rows == self.rows) & (window.column < window.end)
+        lax.cond(self._is_whole_box(window) if self.transposes else is_whole, whole_box, cut_box)

@@ -1,0 +1,1 @@
+"""Device operations on traced values. Only these know whether they run in Pallas's interpreter."""

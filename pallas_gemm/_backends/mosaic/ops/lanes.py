@@ -1,0 +1,103 @@
+"""The schedule's integers with one value a lane.
+
+On the device they are scalars that differ between the threads of a warp; in the interpreter, vectors of 32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting
+from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._core.schedule import LANES, Lanes
+
+
+def _lane() -> Int:
+    return ptx.thread_in_warpgroup() % LANES
+
+
+def _on_lanes(compute: Callable[..., Int], *values: Any) -> Any:
+    return native(lambda _, *values: compute(*map(Int.of, values)).as_scalar(), *map(jnp.asarray, values), results=INT)
+
+
+def _scan(combine: Callable[[Int, Int], Int], values: Int) -> Int:
+    for distance in (1, 2, 4, 8, 16):
+        below = Int(ptx.shuffle("up", values.value, distance))
+        values = Int((_lane() >= distance).choose(combine(values, below).value, values.value))
+    return values
+
+
+class WarpLanes:
+    def index(self) -> Any:
+        return _on_lanes(_lane)
+
+    def load(self, ref: Any, indices: Any) -> Any:
+        def emit(_: Any, ref: Any, index: Any) -> Any:
+            return Int(ptx.load_global(ptx.global_address(ref, Int.of(index).widened()), 32)).as_scalar()
+
+        return native(emit, ref, indices, results=INT)
+
+    def prefetch(self, ref: Any) -> None:
+        """Fetches the first 32 cache lines at once, so that later loads do not miss one after another."""
+        last = ref.size - 1
+
+        def emit(_: Any, ref: Any) -> None:
+            ptx.prefetch_global(ptx.global_address(ref, (_lane() * LANES).at_most(last).widened()))
+
+        native(emit, ref)
+
+    def running_sum(self, values: Any) -> Any:
+        return _on_lanes(lambda values: _scan(Int.__add__, values), values)
+
+    def running_max(self, values: Any) -> Any:
+        return _on_lanes(lambda values: _scan(Int.at_least, values), values)
+
+    def maximum(self, values: Any) -> Any:
+        return _on_lanes(ptx.warp_maximum, values)
+
+    def previous(self, values: Any, first: Any) -> Any:
+        shifted = _on_lanes(lambda values: Int(ptx.shuffle("up", values.value, 1)), values)
+        return jnp.where(self.index() == 0, first, shifted)
+
+    def pick(self, values: Any, lane: Any) -> Any:
+        return _on_lanes(lambda values, lane: Int(ptx.shuffle("idx", values.value, lane)), values, lane)
+
+    def count(self, mask: Any) -> Any:
+        return _on_lanes(ptx.count_lanes, mask)
+
+
+class VectorLanes:
+    def index(self) -> Any:
+        return lax.iota(jnp.int32, LANES)
+
+    def load(self, ref: Any, indices: Any) -> Any:
+        return ref[...].reshape(-1)[indices]
+
+    def prefetch(self, ref: Any) -> None:
+        """There is no cache to warm."""
+
+    def running_sum(self, values: Any) -> Any:
+        return lax.cumsum(values)
+
+    def running_max(self, values: Any) -> Any:
+        return lax.cummax(values)
+
+    def maximum(self, values: Any) -> Any:
+        return values.max()
+
+    def previous(self, values: Any, first: Any) -> Any:
+        return jnp.concatenate([first[None], values[:-1]])
+
+    def pick(self, values: Any, lane: Any) -> Any:
+        return values[lane]
+
+    def count(self, mask: Any) -> Any:
+        return mask.sum(dtype=jnp.int32)
+
+
+def current_lanes() -> Lanes:
+    return VectorLanes() if interpreting() else WarpLanes()

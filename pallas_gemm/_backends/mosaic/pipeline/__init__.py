@@ -1,0 +1,1 @@
+"""How warps hand stages and tiles to one another."""

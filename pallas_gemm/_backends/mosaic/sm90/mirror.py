@@ -1,0 +1,56 @@
+"""A dense product as its own transpose, `w @ x.T`, which puts the columns of `w` on wgmma's flexible side."""
+
+import dataclasses
+import re
+
+from pallas_gemm._backends import refusal
+from pallas_gemm._backends.mosaic.sm90.plan import Plan
+from pallas_gemm._backends.operands import LARGEST_AXIS
+from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm.configs import HopperConfig
+
+_TWINS = {"tile_m": "tile_n", "tile_n": "tile_m", "cluster_m": "cluster_n", "cluster_n": "cluster_m"}
+
+
+def why_not(product: Problem) -> str | None:
+    if product.groups is not None or product.experts != product.batch:
+        return "for groups, and for a batch that shares its weights"
+    if not product.transpose_rhs or product.w_dtype.itemsize == 1:
+        return "unless the weights are [N, K], of 16 or 32 bits"
+    if product.batch * product.n > LARGEST_AXIS:
+        return "for more than 2^30 lines of weights"
+    if product.gating or product.operand_kinds:
+        return "for an epilogue with gating or operands"
+    return None
+
+
+def problem(product: Problem) -> Problem:
+    turned = dataclasses.replace(product, m=product.n, n=product.m, transpose_out=not product.transpose_out)
+    return dataclasses.replace(turned, x_dtype=product.w_dtype, x_format=None)
+
+
+def config(given: HopperConfig) -> HopperConfig:
+    fields = {field: getattr(given, twin) for field, twin in _TWINS.items()}
+    return dataclasses.replace(given, **fields, swap=not given.swap)
+
+
+def plan(product: Problem, given: HopperConfig) -> Plan:
+    return Plan(problem(product), config(given))
+
+
+def fault(product: Problem, given: HopperConfig) -> str | None:
+    if given.swap is not False:
+        return refusal(given, "swap", "True or False")
+    if reason := why_not(product):
+        return refusal(given, "swap", f"True {reason}")
+    message = plan(product, given).fault()
+    return message and re.sub("|".join(_TWINS), lambda field: _TWINS[field[0]], message)
+
+
+def arrays(product: Problem, prepared: Arrays) -> Arrays:
+    x, [w] = prepared.x, prepared.w
+    return prepared._replace(
+        x=w.reshape(-1, 1, w.shape[-1]),
+        w=(x.reshape(product.batch, product.m, x.shape[-1]),),
+        bias=tuple(bias.mT for bias in prepared.bias),
+    )

@@ -1,0 +1,49 @@
+"""The weight gradient in plain XLA: a loop over blocks of the routed rows, expert by expert."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm._backends.xla.row_blocks import Blocks, dot_precision, height_for
+from pallas_gemm._core import grouping
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.problem import WeightGradient
+
+
+def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
+    return None
+
+
+def _outer_sum(problem: WeightGradient, left: jax.Array, right: jax.Array) -> jax.Array:
+    precision = dot_precision(problem.precision, problem.dtype)
+    return jnp.einsum("...mp,...mq->...pq", left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array) -> jax.Array:
+    """For experts that take equal shares of the rows in turn."""
+    shares = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
+    return _outer_sum(problem, *shares).astype(problem.out_dtype)
+
+
+def weight_gradient(
+    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+) -> jax.Array:
+    height = min(height_for(problem.m, problem.groups), problem.m)
+    offsets, experts = grouping.resolve(groups, problem.m, problem.experts)
+    # With an expert's groups side by side, only one expert's sums are ever held in float32.
+    order = jnp.argsort(experts, stable=True)
+    blocks = Blocks.of(offsets[:-1][order], offsets[1:][order], experts[order], problem.m, height)
+
+    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, sums, previous = carry
+        expert, first_row, owned = blocks.block(index)
+        factors = (
+            jnp.where(owned[:, None], lax.dynamic_slice_in_dim(each, first_row, height), 0) for each in (left, right)
+        )
+        sums = jnp.where(expert == previous, sums, 0) + _outer_sum(problem, *factors)
+        return lax.dynamic_update_index_in_dim(out, sums.astype(out.dtype), expert, 0), sums, expert
+
+    shape = problem.out.shape
+    start = jnp.zeros(shape, problem.out_dtype), jnp.zeros(shape[1:], jnp.float32), jnp.int32(grouping.SKIPPED)
+    return lax.fori_loop(jnp.int32(0), blocks.count, add_block, start)[0]

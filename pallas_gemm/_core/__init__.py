@@ -1,0 +1,1 @@
+"""What a product is, as data: its problem, groups, schedule and device."""

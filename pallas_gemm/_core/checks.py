@@ -1,0 +1,122 @@
+"""Checks of single arguments. Each error names the argument, what came and what was expected."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_gemm._formats import qarray
+
+_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)))
+_FLOAT_NAMES = "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"
+
+
+def array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array of real numbers, in a type that JAX will keep."""
+    if isinstance(value, bool | int | float | np.generic):
+        value = np.asarray(value)
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name}: got {type(value).__name__}, expected an array")
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise TypeError(f"{name}: got dtype {value.dtype}, expected real numbers")
+    if isinstance(value, np.ndarray):
+        return value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+    return value
+
+
+def matrix_operand(name: str, value: Any) -> Any:
+    if isinstance(value, qarray.QArray):
+        qarray.check(name, value)
+    elif (value := array(name, value)).dtype not in _FLOATS:
+        raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or a QArray")
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise TypeError(f"{name}: got the symbolic shape {value.shape}, expected static sizes, which tiles follow")
+    return value
+
+
+def one_or_pair(name: str, value: Any, gated: bool, convert: Any) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list):
+        return (convert(name, value),)
+    if not gated or len(value) != 2:
+        raise ValueError(
+            f"{name}: got a {type(value).__name__} of {len(value)},"
+            " expected an array, or a (gate, up) pair together with a gated epilogue"
+        )
+    gate, up = (convert(name, part) for part in value)
+    if _described(gate) != _described(up):
+        raise ValueError(
+            f"{name}: got gate {_described(gate)} and up {_described(up)}, expected the same shape and dtype"
+        )
+    return gate, up
+
+
+def _described(value: Any) -> str:
+    return f"{value.format if isinstance(value, qarray.QArray) else value.dtype}{list(value.shape)}"
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool):
+        raise TypeError(f"{name}: got {value!r}, expected True or False")
+    return bool(value)
+
+
+def common_dtype(*dtypes: np.dtype) -> np.dtype:
+    """The type that holds all of `dtypes`; float8 and the bytes of a `QArray` have no vote."""
+    voters = [dtype for dtype in dtypes if dtype.itemsize > 1]
+    return np.dtype(jnp.result_type(*voters) if voters else jnp.bfloat16)
+
+
+def one_of_dtypes(name: str, requested: Any, allowed: Sequence[np.dtype], expected: str) -> np.dtype:
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(requested)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in allowed:
+        raise TypeError(f"{name}: got {requested!r}, expected {expected}")
+    return dtype
+
+
+def out_dtype(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> np.dtype:
+    if requested is None:
+        return common_dtype(x_dtype, w_dtype)
+    return one_of_dtypes("out_dtype", requested, _FLOATS, _FLOAT_NAMES)
+
+
+def precision(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> Any:
+    """The precision that `jnp.matmul` would use here, `jax.default_matmul_precision` included."""
+    matters = jnp.float32 in (x_dtype, w_dtype)
+    if requested is None and not matters:
+        return None
+    try:
+        dot = jax.make_jaxpr(lambda a: lax.dot(a, a, precision=requested))(jax.ShapeDtypeStruct((1,), "float32"))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision: got {requested!r}, expected None, 'default', 'high', 'highest' or a jax.lax.Precision"
+        ) from None
+    return (dot.eqns[0].params["precision"] or (lax.Precision.DEFAULT,) * 2) if matters else None
+
+
+def plane_splits(splits: Any, n: int) -> tuple[int, ...]:
+    try:
+        bounds = tuple(map(operator.index, splits))
+    except TypeError:
+        raise TypeError(f"plane_splits: got {splits!r}, expected a sequence of static integers") from None
+    if list(bounds) != sorted(bounds) or any(not 0 <= bound <= n for bound in bounds):
+        raise ValueError(f"plane_splits: got {bounds}, expected columns from 0 to N = {n} that never fall")
+    return bounds
+
+
+def require_shape(name: str, value: Any, allowed: Sequence[tuple[int, ...]], meaning: str) -> None:
+    if value.shape not in allowed:
+        shapes = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name}: got shape {value.shape}, expected {shapes}, {meaning}")
+
+
+def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    fits = all(size in (1, full) for size, full in zip(shape[::-1], target[::-1], strict=False))
+    if len(shape) > len(target) or not fits:
+        raise ValueError(f"{name}: got shape {shape}, expected one that broadcasts to {target}")

@@ -1,0 +1,116 @@
+"""A product in the one form that backends see: its static description and its arrays."""
+
+import dataclasses
+import itertools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._epilogue import Gating
+from pallas_gemm._epilogue.program import IDENTITY, Program
+from pallas_gemm._formats import Format
+
+type OperandKind = Literal["array", "per_expert", "row", "column"]
+
+
+class Arrays(NamedTuple):
+    """A side array has three axes: batch or expert, row, and column. An axis of size 1 broadcasts.
+
+    `x` and each `w` may be a `QArray`, whose leaves all have three axes.
+    """
+
+    x: Any  # [batch * m, planes, k]
+    w: tuple[Any, ...]  # [experts, k, n] or [experts, n, k]; two of half the width for a (gate, up) pair.
+    bias: tuple[Any, ...]  # Side arrays led by the expert: none, one, or a pair.
+    operands: tuple[Any, ...]  # The epilogue's side arrays; None in the place of an index.
+    groups: Groups | None  # Of int32.
+    fill: Any  # A side array laid out like the result, or None.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Without groups, batch entry `b` is multiplied by expert `b`, or by the only expert."""
+
+    batch: int
+    m: int
+    n: int  # Before gating.
+    k: int
+    experts: int
+    groups: int | None
+    x_dtype: np.dtype  # As stored, like w_dtype.
+    w_dtype: np.dtype
+    x_format: Format | None = None  # Its blocks span one row.
+    w_format: Format | None = None
+    out_dtype: np.dtype
+    precision: Any  # As lax.dot_general takes it; None unless an operand is float32.
+    transpose_rhs: bool
+    transpose_out: bool
+    plane_splits: tuple[int, ...] = ()
+    gating: Gating | None = None
+    program: Program = IDENTITY
+    operand_kinds: tuple[OperandKind, ...] = ()
+    unfused: str | None = None  # Why the epilogue runs after this product and not in it.
+
+    @property
+    def out_n(self) -> int:
+        return self.n // 2 if self.gating else self.n
+
+    @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        matrix = (self.out_n, self.m) if self.transpose_out else (self.m, self.out_n)
+        return jax.ShapeDtypeStruct((self.batch, *matrix), self.out_dtype)
+
+    @property
+    def planes(self) -> list[tuple[int, int, int]]:
+        """The planes that have columns, each as (plane, first column, end) of the result."""
+        bounds = itertools.pairwise((0, *self.plane_splits, self.out_n))
+        return [(plane, start, end) for plane, (start, end) in enumerate(bounds) if start < end]
+
+    @property
+    def w_type(self) -> str:
+        return (self.w_format or self.w_dtype).name
+
+    def __str__(self) -> str:
+        lead = f"E={self.experts} " if self.groups is not None else f"B={self.batch} " * (self.batch != 1)
+        types = dict.fromkeys([(self.x_format or self.x_dtype).name, self.w_type])
+        return f"{lead}M={self.m} N={self.n} K={self.k} {' x '.join(types)}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightGradient:
+    """`result[e]` is the sum of `left[rows].T @ right[rows]` over the groups of expert `e`, and zero if it has none.
+
+    `left` is `[m, p]` and `right` is `[m, q]`. Groups mean what they do in a product, and a row in no live group
+    reaches nothing, even if it holds NaN.
+    """
+
+    m: int
+    p: int
+    q: int
+    experts: int
+    groups: int
+    dtype: np.dtype  # Of both operands.
+    out_dtype: np.dtype
+    precision: Any
+
+    @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.experts, self.p, self.q), self.out_dtype)
+
+    def __str__(self) -> str:
+        return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"
+
+
+def split_gate_and_up(array: Any, gating: Gating) -> tuple[Any, Any]:
+    if gating == "interleaved":
+        return array[..., 0::2], array[..., 1::2]
+    half = array.shape[-1] // 2
+    return array[..., :half], array[..., half:]
+
+
+def filled(problem: Problem, arrays: Arrays) -> jax.Array:
+    """The result if no row is in a group."""
+    return jnp.broadcast_to(0 if arrays.fill is None else arrays.fill, problem.out.shape).astype(problem.out_dtype)

@@ -1,0 +1,138 @@
+"""Chooses a backend and a config for a problem on a device, with the reasons against the others."""
+
+import dataclasses
+import importlib
+from collections.abc import Container
+from typing import Any, cast
+
+from pallas_gemm._backends import Backend, BuiltBackend, GradientBackend
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem, WeightGradient
+from pallas_gemm._dispatch import tuning_cache
+from pallas_gemm.configs import Config
+
+# Fastest first. They are imported on demand, because importing Pallas is slow.
+_MODULES = {
+    "ffi": "pallas_gemm._backends.ffi",
+    "skinny": "pallas_gemm._backends.mosaic.skinny.backend",
+    "hopper": "pallas_gemm._backends.mosaic.sm90.backend",
+    "blackwell": "pallas_gemm._backends.mosaic.sm100.backend",
+    "gluon": "pallas_gemm._backends.gluon",
+    "triton": "pallas_gemm._backends.triton",
+    "xla": "pallas_gemm._backends.xla",
+}
+_GRADIENT_TILE = 128 * 256  # The elements of a weight gradient that keep one multiprocessor busy.
+
+
+class UnsupportedError(ValueError):
+    """The backend that was asked for cannot run this product on this device."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    backend: str
+    config: Any  # None for a weight gradient.
+    rejected: dict[str, str]
+
+
+def load_backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(_MODULES[name]))
+
+
+def requested_backend(backend: Any, config: Any) -> str | None:
+    """The backend that the two arguments name together, if any."""
+    if backend is not None and (not isinstance(backend, str) or backend not in _MODULES):
+        raise ValueError(f"backend: got {backend!r}, expected None or one of {', '.join(map(repr, _MODULES))}")
+    if config is None:
+        return backend
+    if not isinstance(config, Config) or type(config) is Config:
+        raise TypeError(f"config: got {config!r}, expected None or a backend's config from pallas_gemm.configs")
+    if backend not in (None, config.backend):
+        raise ValueError(f"config: got {type(config).__name__}, expected a config for backend {backend!r}")
+    return config.backend
+
+
+def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:
+    return (config is None and _tuned(problem, device, backend)) or untuned(problem, device, backend, config)
+
+
+def _unable_backends(problem: Problem, device: Device) -> dict[str, str]:
+    return {name: reason for name in _MODULES if (reason := load_backend(name).why_not(problem, device)) is not None}
+
+
+def _backends_except(unable: Container[str]) -> list[str]:
+    return [name for name in _MODULES if name not in unable]
+
+
+def tunable_backends(problem: Problem, device: Device) -> list[str]:
+    """A backend that must be built first is tuned only where it would be the default."""
+
+    def is_tunable(name: str) -> bool:
+        backend = load_backend(name)
+        return not hasattr(backend, "build") or not (backend.why_slow(problem, device) or _why_unbuilt(name, device))
+
+    return list(filter(is_tunable, _backends_except(_unable_backends(problem, device))))
+
+
+def _why_unbuilt(name: str, device: Device) -> str | None:
+    """Building takes seconds, so this is asked last, of a backend that would otherwise run."""
+    backend = load_backend(name)
+    return cast(BuiltBackend, backend).build(device) if hasattr(backend, "build") else None
+
+
+def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
+    rejected = _unable_backends(problem, device)
+    if backend is None:
+        for backend in _backends_except(rejected):
+            if (reason := load_backend(backend).why_slow(problem, device) or _why_unbuilt(backend, device)) is None:
+                break
+            rejected[backend] = reason
+    elif reason := rejected.get(backend) or _why_unbuilt(backend, device):
+        raise UnsupportedError(f"backend {backend!r} cannot run {problem}: {reason}")
+    assert backend is not None  # "xla" takes everything.
+    chosen = load_backend(backend)
+    config = config or chosen.default_config(problem, device)
+    if fault := chosen.config_fault(problem, config, device):
+        raise ValueError(fault)
+    return Choice(backend, config, rejected)
+
+
+def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | None:
+    configs = tuning_cache.fastest_first(problem, device)
+    unable = _unable_backends(problem, device) if configs else {}
+    for config in configs:
+        if config.backend in unable or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
+            continue
+        if fault := load_backend(config.backend).config_fault(problem, config, device):
+            tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")
+            return None
+        slower = () if backend else _backends_except(unable)
+        reasons = unable | dict.fromkeys(slower, f"tuning found {config.backend!r} faster")
+        return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})
+    return None
+
+
+def load_gradient_backend(name: str) -> GradientBackend:
+    return cast(GradientBackend, load_backend(name))
+
+
+def choose_for_weight_gradient(
+    problem: WeightGradient, device: Device, preferred: str | None, is_dense: bool
+) -> Choice:
+    """The backend of the product if that can run its weight gradient, and otherwise the fastest that can."""
+    reasons = {
+        name: load_gradient_backend(name).why_no_weight_gradient(problem, device)
+        if hasattr(load_backend(name), "weight_gradient")
+        else "it has no kernel for the gradient of the weights"
+        for name in _MODULES
+    }
+    if preferred is not None and reasons[preferred] is None:
+        backend = preferred
+    else:
+        if is_dense and problem.out.size < device.cores * _GRADIENT_TILE:
+            few_tiles = "the gradient has too few tiles for the GPU, and only XLA splits the rows"
+            reasons.update({name: reason or few_tiles for name, reason in reasons.items() if name != "xla"})
+        if is_dense and device.platform == "cuda":
+            reasons["triton"] = reasons["triton"] or "cuBLAS is faster at dense products"
+        backend = next(name for name in _MODULES if reasons[name] is None)
+    return Choice(backend, None, {name: reason for name, reason in reasons.items() if reason is not None})

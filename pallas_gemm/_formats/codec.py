@@ -1,0 +1,213 @@
+"""The arithmetic of quantizing and dequantizing, in jax.numpy.
+
+e2m1 and e8m0 are coded by integer arithmetic: not every device can cast them, and e8m0's 2^-127 is a
+subnormal float32, which XLA's CPU backend reads as zero.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_gemm._formats import E4M3, E8M0, FORMATS, Format, Rounding
+from pallas_gemm._formats.qarray import QArray
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E4M3_RANGE = (2.0**-9, 448.0)
+_E8M0_NAN = 255
+_BIAS = 127  # Of the exponents of float32 and e8m0.
+_MANTISSA_BITS = 23
+_MANTISSA = 2**_MANTISSA_BITS - 1
+SMALLEST_NORMAL = 2.0**-126
+
+
+def as_plain(operand: Any, dtype: np.dtype) -> jax.Array:
+    return decode(operand, dtype) if isinstance(operand, QArray) else operand.astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def encode(array: jax.Array, global_scale: jax.Array | None, format: Format, rounding: Rounding) -> QArray:
+    shape = array.shape
+    array = array.astype(jnp.float32)
+    if format.has_global_scale:
+        array, global_scale = _divide_by_global_scale(array, global_scale, format)
+    blocks = _to_blocks(array, format)
+    amax = _amax(blocks, _inner_axes(format))
+    if format.scale_dtype is None:
+        scales = float_scale(amax, format, rounding)
+        scaled = _divide(blocks, scales)
+    elif format.scale_dtype == E8M0:
+        exponent = scale_exponent(amax, format, rounding)
+        scales = lax.bitcast_convert_type(jnp.where(jnp.isfinite(amax), exponent, _E8M0_NAN).astype(jnp.uint8), E8M0)
+        scaled = blocks * _power_of_two(2 * _BIAS - exponent)
+    else:
+        scales = encode_e4m3(jnp.maximum(float_scale(amax, format, rounding), _E4M3_RANGE[0]))
+        scaled = _divide(blocks, scales.astype(jnp.float32))
+    if format.bits == 8:
+        values = _from_blocks(encode_e4m3(scaled), shape, format)
+    else:
+        values = _pack_nibbles(_from_blocks(encode_e2m1(scaled), shape, format))
+    return QArray(values, scales.squeeze(_inner_axes(format)), format.name, global_scale)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def decode(q: QArray, dtype: np.dtype) -> jax.Array:
+    format = FORMATS[q.format]
+    q = lax.stop_gradient(q)
+    values = q.values.astype(jnp.float32) if format.bits == 8 else decode_e2m1(_unpack_nibbles(q.values))
+    blocks = _to_blocks(values, format)
+    if format.scale_dtype is None:
+        blocks *= jnp.expand_dims(q.scales.astype(jnp.float32), _inner_axes(format))
+    elif format.scale_dtype == E8M0:
+        blocks = times_e8m0(blocks, jnp.expand_dims(q.scales.view(jnp.uint8), _inner_axes(format)))
+    else:
+        blocks *= jnp.expand_dims(q.scales.view(E4M3).astype(jnp.float32), _inner_axes(format))
+    result = _from_blocks(blocks, q.shape, format)
+    return (result if q.global_scale is None else result * q.global_scale).astype(dtype)
+
+
+def _inner_axes(format: Format) -> tuple[int, ...]:
+    """The axes of `_to_blocks` that run within a block."""
+    return (-1,) if format.block_rows == 1 else (-3, -1)
+
+
+def _to_blocks(array: jax.Array, format: Format) -> jax.Array:
+    """`[..., R, K / block_k, block_k]`, with R split likewise if blocks span rows. Zeros fill partial blocks."""
+    *leading, rows, k = array.shape
+    missing = (-rows % format.block_rows, -k % format.block_k)
+    if any(missing):
+        array = jnp.pad(array, [(0, 0)] * len(leading) + [(0, count) for count in missing])
+    if format.block_rows > 1:
+        array = _split_axis(array, len(leading), format.block_rows)
+    return _split_axis(array, array.ndim - 1, format.block_k)
+
+
+def _from_blocks(blocks: jax.Array, shape: tuple[int, ...], format: Format) -> jax.Array:
+    *leading, rows, k = shape
+    padded = _merge_axes(blocks, blocks.ndim - 2)
+    if format.block_rows > 1:
+        padded = _merge_axes(padded, len(leading))
+    return padded[..., :rows, :k]
+
+
+def _split_axis(array: jax.Array, axis: int, inner: int) -> jax.Array:
+    shape, spec = list(array.shape), list(jax.typeof(array).sharding.spec)
+    shape[axis : axis + 1] = shape[axis] // inner, inner
+    spec.insert(axis + 1, None)
+    return _reshape(array, shape, spec)
+
+
+def _merge_axes(array: jax.Array, outer_axis: int) -> jax.Array:
+    shape, spec = list(array.shape), list(jax.typeof(array).sharding.spec)
+    shape[outer_axis : outer_axis + 2] = [shape[outer_axis] * shape[outer_axis + 1]]
+    del spec[outer_axis + 1]
+    return _reshape(array, shape, spec)
+
+
+def _reshape(array: jax.Array, shape: list[int], spec: list[Any]) -> jax.Array:
+    """Spells out where explicit mesh axes go, which JAX infers for few reshapes."""
+    sharding = jax.typeof(array).sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return lax.reshape(array, shape, out_sharding=sharding)
+
+
+def _amax(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Compares bits, in which NaN ranks highest. A float maximum loses NaN on some CPU paths."""
+    magnitudes = lax.bitcast_convert_type(array, jnp.int32) & (2**31 - 1)
+    return lax.bitcast_convert_type(jnp.max(magnitudes, axis=axes, keepdims=True, initial=0), jnp.float32)
+
+
+def _divide(numerator: jax.Array, denominator: Any) -> jax.Array:
+    """Rounds correctly. XLA divides approximately on a GPU, or multiplies by a reciprocal, and both move ties."""
+    denominator = jnp.where(jnp.isnan(numerator), numerator, denominator)  # Hides a constant or a broadcast.
+    return corrected_quotient(numerator, denominator, numerator / denominator)
+
+
+def corrected_quotient(numerator: jax.Array, denominator: jax.Array, estimate: jax.Array) -> jax.Array:
+    """Adds what the remainder gives. Halves of 12 bits multiply exactly, so the remainder is exact too."""
+
+    def halves(value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & -(2**12), jnp.float32)
+        return high, value - high
+
+    remainder = numerator
+    for left, right in itertools.product(halves(estimate), halves(denominator)):
+        remainder -= left * right
+    corrected = estimate + remainder / denominator
+    is_safe = jnp.isfinite(corrected) & (jnp.minimum(jnp.abs(numerator), jnp.abs(estimate)) > 2.0**-64)
+    return jnp.where(is_safe, corrected, estimate)
+
+
+def _divide_by_global_scale(array: jax.Array, scale: jax.Array | None, format: Format) -> tuple[jax.Array, jax.Array]:
+    if scale is None:
+        amax = _amax(array, (-1,))
+        scale = jnp.maximum(_divide(amax, _E4M3_RANGE[1] * format.largest_value), SMALLEST_NORMAL)
+    else:
+        scale = jnp.broadcast_to(scale, (*array.shape[:-1], 1))
+    largest = jnp.finfo(jnp.float32).max  # A tiny scale must saturate finite numbers, not make them infinite.
+    return jnp.where(jnp.isfinite(array), jnp.clip(_divide(array, scale), -largest, largest), jnp.nan), scale
+
+
+def _power_of_two(biased_exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(biased_exponent << _MANTISSA_BITS, jnp.float32)
+
+
+def scale_exponent(amax: jax.Array, format: Format, rounding: Rounding) -> jax.Array:
+    """The biased exponent of a scale that is a power of two, as int32."""
+    bits = lax.bitcast_convert_type(amax, jnp.int32)
+    exponent = (bits >> _MANTISSA_BITS) - format.largest_exponent
+    if rounding == "up":
+        largest = int(np.float32(format.largest_value).view(np.int32))
+        exponent += jnp.int32((bits & _MANTISSA) > (largest & _MANTISSA))
+    return jnp.maximum(exponent, 0)
+
+
+def float_scale(amax: jax.Array, format: Format, rounding: Rounding) -> jax.Array:
+    """A float32 scale that is safe to divide by, or NaN if `amax` is not finite."""
+    if rounding == "exact":
+        scale = _divide(amax, format.largest_value)
+    else:
+        scale = _power_of_two(scale_exponent(amax, format, rounding))
+    return jnp.where(jnp.isfinite(amax), jnp.maximum(scale, SMALLEST_NORMAL), jnp.nan)
+
+
+def times_e8m0(values: jax.Array, scale_bits: jax.Array) -> jax.Array:
+    exponent = scale_bits.astype(jnp.int32)
+    scale = jnp.where(exponent == _E8M0_NAN, jnp.nan, _power_of_two(jnp.maximum(exponent, 1)))
+    return jnp.where(exponent == 0, values * 0.5, values) * scale
+
+
+def encode_e4m3(scaled: jax.Array) -> jax.Array:
+    largest = _E4M3_RANGE[1]  # The cast gives NaN for what it cannot hold.
+    # Without the barrier, XLA drops a cast that another undoes.
+    return lax.optimization_barrier(jnp.clip(scaled, -largest, largest).astype(E4M3))
+
+
+def encode_e2m1(scaled: jax.Array) -> jax.Array:
+    """Codes 0 to 15 as uint8. The low three bits count the midpoints passed; a tie goes to the even code."""
+    magnitude = jnp.abs(scaled)
+    codes = jnp.signbit(scaled).astype(jnp.uint8) << 3
+    for code, (below, above) in enumerate(itertools.pairwise(_E2M1_MAGNITUDES)):
+        midpoint = (below + above) / 2
+        codes += jnp.uint8(magnitude >= midpoint if code % 2 else magnitude > midpoint)
+    return codes
+
+
+def decode_e2m1(codes: jax.Array) -> jax.Array:
+    low_bits = (codes & 7).astype(jnp.int32)
+    normal = lax.bitcast_convert_type((low_bits + 2 * (_BIAS - 1)) << (_MANTISSA_BITS - 1), jnp.float32)
+    magnitude = jnp.where(low_bits < 2, 0.5 * low_bits.astype(jnp.float32), normal)
+    return jnp.where(codes >= 8, -magnitude, magnitude)
+
+
+def _pack_nibbles(codes: jax.Array) -> jax.Array:
+    pairs = _split_axis(codes, codes.ndim - 1, 2)
+    return pairs[..., 0] | (pairs[..., 1] << 4)
+
+
+def _unpack_nibbles(packed: jax.Array) -> jax.Array:
+    pairs = (packed[..., None] >> np.array([0, 4], np.uint8).reshape((1,) * packed.ndim + (2,))) & 15
+    return _merge_axes(pairs, packed.ndim - 1)

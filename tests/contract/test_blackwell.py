@@ -1,0 +1,40 @@
+"""The contract suite on the Blackwell kernel: on that GPU, and otherwise in the interpreter and in the emulator."""
+
+import unittest
+
+import pytest
+
+from tests.absent_gpu import CAN_COMPILE
+from tests.contract import test_dense, test_epilogue, test_grouped, test_quantized
+from tests.emulator.blackwell import emulated
+from tests.harness import ON_BLACKWELL, ON_GPU
+from tests.kernels import test_blackwell_configs
+
+_SUITES = (
+    test_dense.Dense,
+    test_grouped.Grouped,
+    test_epilogue.Epilogue,
+    test_quantized.Quantized,
+    test_blackwell_configs.Configs,
+)
+
+
+@pytest.mark.sampled(one_in=14)
+@unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
+class OnBlackwell:
+    __test__ = False
+    backend = "blackwell"
+
+
+@unittest.skipIf(ON_GPU or not CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
+class Emulated(OnBlackwell):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(emulated())
+
+
+for suite in _SUITES:
+    for way in (OnBlackwell, Emulated):
+        name = f"{suite.__name__}{way.__name__}Test"
+        globals()[name] = type(suite)(name, (way, suite), {"__test__": True, "__module__": __name__})
+del suite, way

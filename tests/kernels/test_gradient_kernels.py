@@ -1,0 +1,175 @@
+"""The Mosaic kernels for the weight gradient: every kind of tile, their machine code, and SM100's PTX emulated."""
+
+import dataclasses
+import functools
+import re
+import unittest
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm._backends.mosaic.gradient import plans
+from pallas_gemm._backends.mosaic.gradient.factors import Factors
+from pallas_gemm._backends.mosaic.sm90 import gradient_kernel as hopper_kernel
+from pallas_gemm._backends.mosaic.sm100 import gradient_kernel as blackwell_kernel
+from pallas_gemm._backends.mosaic.sm100 import limits
+from pallas_gemm._core.device import SIMULATED_DEVICES, Device, current_device
+from pallas_gemm._core.problem import WeightGradient
+from tests import absent_gpu, oracle
+from tests.emulator.launch import Launch, build
+from tests.harness import BF16, F16, F32, ON_BLACKWELL, ON_GPU, ProductTest, shaped
+
+_EXPERTS, _ROWS = 3, 300
+# Expert 1 has no rows. The others' last stages have three slices and one, and expert 2 fills the ring twice over.
+_ROUTING = {"offsets": [5, 12, 20, 250, 293, 297], "ids": [0, -1, 2, 0, 2]}
+_NEEDS_COMPILER = unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` group, and no GPU")
+
+
+def described(p, q, dtype=BF16, out_dtype=BF16, experts=_EXPERTS, m=_ROWS):
+    types = {"dtype": np.dtype(dtype), "out_dtype": np.dtype(out_dtype)}
+    return WeightGradient(m=m, p=p, q=q, experts=experts, groups=experts, precision=None, **types)
+
+
+class TileTest(ProductTest):
+    def check(self, run, plan_for, problem, device, **config):
+        plan = plan_for(problem, device)
+        plan = dataclasses.replace(plan, config=dataclasses.replace(plan.config, **config))
+        owner, groups = oracle.row_experts(_ROWS, _EXPERTS, **_ROUTING), pg.Groups.from_offsets(*_ROUTING.values())
+        left, right = (self.random(_ROWS, width, dtype=problem.dtype) for width in (problem.p, problem.q))
+        left[owner < 0] = right[owner < 0] = np.nan
+        factors = jax.jit(functools.partial(Factors.of, experts=_EXPERTS, device=device))(left, right, groups)
+        self.assert_close(
+            run(plan, factors, device), oracle.outer_sums(left, right, owner, _EXPERTS), problem.out_dtype
+        )
+
+
+@pytest.mark.exhaustive
+class HopperTileTest(TileTest):
+    backend = "hopper"
+
+    @parameterized.parameters(
+        (BF16, {"tile_m": 192, "tile_n": 128, "pingpong": True, "cluster_m": 1, "cluster_n": 1, "stages": 2}),
+        (F32, {"tile_m": 192, "tile_n": 128, "pingpong": True, "cluster_m": 1, "cluster_n": 2, "stages": 3}),
+        (BF16, {"tile_m": 128, "tile_n": 256, "pingpong": False, "cluster_m": 2, "cluster_n": 1, "stages": 2}),
+        (BF16, {"tile_m": 256, "tile_n": 128, "pingpong": False, "cluster_m": 1, "cluster_n": 2, "stages": 3}),
+        (F32, {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster_m": 1, "cluster_n": 1, "stages": 4}),
+    )
+    def test_tile(self, out_dtype, config):
+        run = jax.jit(hopper_kernel.run, static_argnums=(0, 2))
+        self.check(run, plans.for_hopper, described(296, 136, BF16, out_dtype), current_device(), **config)
+
+
+def _emulate(plan, factors, device):
+    return Launch(build(functools.partial(blackwell_kernel.run, plan, device=device), factors)).run(
+        factors, plan.problem.out
+    )
+
+
+@pytest.mark.exhaustive
+class BlackwellTileTest(TileTest):
+    backend = "blackwell"
+    tiles = parameterized.parameters(
+        (BF16, BF16, {"tile_m": 256, "tile_n": 256, "pair": True, "stages": 2}),
+        (F16, F32, {"tile_m": 256, "tile_n": 128, "pair": True}),
+        (F16, F16, {"tile_m": 128, "tile_n": 256, "pair": False, "stages": 3}),
+        (BF16, F32, {"tile_m": 128, "tile_n": 64, "pair": False}),
+    )
+
+    @tiles
+    @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
+    def test_tile(self, dtype, out_dtype, config):
+        run = jax.jit(blackwell_kernel.run, static_argnums=(0, 2))
+        self.check(run, plans.for_blackwell, described(296, 200, dtype, out_dtype), current_device(), **config)
+
+    @tiles
+    @_NEEDS_COMPILER
+    def test_emulated(self, dtype, out_dtype, config):
+        def run(plan, factors, device):
+            return absent_gpu.process_for(100).submit(_emulate, plan, jax.device_get(factors), device).result()
+
+        device = Device("cuda", "sm_100", cores=4)
+        self.check(run, plans.for_blackwell, described(296, 200, dtype, out_dtype), device, **config)
+
+
+def _compile(capability, experts, m, k, n, has_ids):
+    def gradient(x, dy, sizes, ids):
+        groups = pg.Groups.from_sizes(sizes, ids if has_ids else None)
+        return jax.linear_transpose(lambda w: pg.grouped_matmul(x, w, groups), shaped(experts, k, n))(dy)
+
+    routing = shaped(experts, dtype=jnp.int32)
+    return absent_gpu.compile_for(capability, gradient, shaped(m, k), shaped(m, n), routing, routing)
+
+
+@_NEEDS_COMPILER
+class MachineCodeTest(parameterized.TestCase):
+    def check(self, capability, *case):
+        if capability == 90:
+            compiled = _compile(capability, *case)
+        else:
+            compiled = absent_gpu.process_for(capability).submit(_compile, capability, *case).result()
+        for instruction in (r"HGMMA.*tnspA\.tnspB" if capability == 90 else "UTCHMMA", "UTMALDG", "UTMASTG"):
+            self.assertRegex(compiled.sass, instruction)
+        self.assertEqual(compiled.spilled_bytes, 0)
+        self.assertNotIn("serialized", compiled.report)
+        self.assertEqual(compiled.launches.count("custom-call"), 1)
+        self.assertLess(compiled.temporary_bytes, 2**16)  # Neither factor is copied.
+
+    @parameterized.parameters(90, 100)
+    def test_many_experts(self, capability):
+        self.check(capability, 128, 32768, 2048, 1536, False)
+
+    @parameterized.product(
+        capability=[90, 100, 103],
+        case=[(8, 65536, 4096, 14336, False), (32, 8192, 16, 4096, True), (32, 8192, 4096, 16, True)],
+    )
+    @pytest.mark.exhaustive
+    def test_other_tiles(self, capability, case):
+        self.check(capability, *case)
+
+
+def _with_gradients(x, w, sizes, dy):
+    y, pull_back = jax.vjp(functools.partial(pg.grouped_matmul, groups=sizes), x, w)
+    return y, pull_back(dy)
+
+
+@_NEEDS_COMPILER
+class WholeStepTest(parameterized.TestCase):
+    operands = shaped(4096, 512), shaped(8, 512, 1024), shaped(8, dtype=jnp.int32), shaped(4096, 1024)
+
+    @parameterized.parameters("Auto", "Explicit")
+    @pytest.mark.exhaustive
+    def test_compiles_for_four_gpus_with_no_gather(self, kind):
+        devices = absent_gpu.devices(90, 4)
+        mesh = jax.sharding.Mesh(np.reshape(devices, (2, 2)), ("m", "n"), (jax.sharding.AxisType[kind],) * 2)
+        specs = jax.P("m"), jax.P(None, None, "n"), jax.P(), jax.P("m", "n")
+        args = (
+            each.update(sharding=jax.NamedSharding(mesh, spec)) for each, spec in zip(self.operands, specs, strict=True)
+        )
+        with jax.default_device(devices[0]):
+            hlo = jax.jit(_with_gradients).lower(*args).compile().as_text()
+        self.assertEqual(hlo.count('custom_call_target="mosaic_gpu'), 3)
+        self.assertLen(re.findall(r" all-reduce(?:-start)?\(", hlo), 2)
+        self.assertNotRegex(hlo, "all-gather|all-to-all|collective-permute")
+
+    @pytest.mark.exhaustive
+    def test_one_export_has_kernels_for_a_gpu_and_runs_on_a_cpu(self):
+        with jax.default_device(absent_gpu.devices(90, 1)[0]):
+            exported = jax.export.export(jax.jit(_with_gradients), platforms=["cuda", "cpu"])(*self.operands)
+        self.assertEqual(exported.mlir_module().count("@mosaic_gpu"), 3)
+        x, w, _, dy = (jnp.ones(each.shape, each.dtype) for each in self.operands)
+        y, (_, dw) = exported.call(x, w, np.arange(8, dtype=np.int32), dy)
+        np.testing.assert_array_equal(y[27:29, 0], [512, 0])
+        np.testing.assert_array_equal(dw[:, 0, 0], np.arange(8))
+
+
+class DefaultsTest(parameterized.TestCase):
+    def test_every_default_fits_its_chip(self):
+        rng = np.random.default_rng(0)
+        for experts, m, p, q in np.exp2(rng.uniform(0, [9, 20, 14, 14], (200, 4))).astype(int).tolist():
+            problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m)
+            self.assertIsNone(plans.for_hopper(problem, SIMULATED_DEVICES["sm_90"]).fault(), problem)
+            self.assertIsNone(limits.fault(plans.for_blackwell(problem, SIMULATED_DEVICES["sm_100"])), problem)

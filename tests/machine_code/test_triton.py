@@ -1,0 +1,156 @@
+"""The Triton backend without its GPUs: what it is chosen for, and what it compiles to."""
+
+import functools
+import unittest
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm import _dispatch
+from pallas_gemm._backends import triton
+from tests.harness import BF16, F32, shaped, stored
+from tests.kernels.test_pointwise import FUNCTIONS
+from tests.quantized_oracle import FORMATS
+from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, device_named
+
+ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+BLOCKWISE = ("fp8_1x128", "fp8_128x128")
+PAIRINGS = [
+    *[("bfloat16", "bfloat16")] * 4,
+    *[("bfloat16", format) for format in FORMATS],
+    *[("float32", kind) for kind in ("float32", "bfloat16", "mxfp4")],
+    BLOCKWISE,
+    ("float8_e4m3fn", "float8_e4m3fn"),
+    ("float8_e5m2", "float8_e4m3fn"),
+    ("nvfp4", "nvfp4"),
+]
+
+
+def operand(kind, *shape):
+    return stored(kind, *shape) if kind in FORMATS else shaped(*shape, dtype=kind)
+
+
+def grouped(kinds, m, n, k, experts=32, transpose_rhs=True, **options):
+    """A function and its arguments."""
+    w = operand(kinds[1], experts, *((n, k) if transpose_rhs else (k, n)))
+    product = functools.partial(pg.grouped_matmul, transpose_rhs=transpose_rhs, **options)
+    return product, operand(kinds[0], m, k), w, shaped(experts, dtype="int32")
+
+
+def random_product(rng, m, n, k):
+    kinds = PAIRINGS[rng.integers(len(PAIRINGS))]
+    is_quantized = bool({*kinds} & {*FORMATS})
+    return grouped(
+        kinds,
+        m,
+        n,
+        32 * -(-k // 32) if is_quantized else k,
+        experts=8,
+        transpose_rhs=is_quantized or rng.random() < 0.5,
+        transpose_out=rng.random() < 0.25,
+        epilogue=rng.choice([None, jax.nn.gelu, pg.swiglu(), pg.swiglu("interleaved")]),
+        out_dtype=rng.choice(["bfloat16", "bfloat16", "float32"]),
+        precision=rng.choice([None, "highest"]),
+        backend="triton",
+    )
+
+
+class ChoiceTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("gfx942", ("bfloat16", "bfloat16"), 4096, None, "triton"),
+        ("gfx908", ("bfloat16", "bfloat16"), 4096, None, "xla"),
+        ("sm_75", ("bfloat16", "mxfp4"), 16, None, "xla"),
+        ("sm_80", ("bfloat16", "bfloat16"), 4096, None, "xla"),
+        ("sm_80", ("bfloat16", "mxfp4"), 1024, None, "triton"),
+        ("sm_80", ("bfloat16", "mxfp4"), 4096, None, "xla"),
+        ("sm_89", BLOCKWISE, 4096, None, "triton"),
+        ("sm_90", ("float32", "mxfp4"), 512, "highest", "triton"),
+        ("sm_90", ("float32", "mxfp4"), 1024, "highest", "xla"),
+        ("gfx942", ("float32", "float32"), 64, "BF16_BF16_F32_X6", "xla"),
+    )
+    def test_dense(self, arch, kinds, m, precision, backend):
+        product = functools.partial(pg.matmul, transpose_rhs=True, precision=precision)
+        with chosen_for(arch):
+            [entry] = pg.explain(product, operand(kinds[0], m, 4096), operand(kinds[1], 4096, 4096))
+        self.assertEqual(entry.backend, backend)
+
+    @parameterized.parameters("gfx942", "gfx950", "sm_80", "sm_120")
+    def test_grouped_products_and_their_gradients(self, arch):
+        product, *args = grouped(("bfloat16", "bfloat16"), 8192, 1024, 1024)
+        with chosen_for(arch):
+            entries = pg.explain(jax.grad(lambda *args: product(*args).astype(F32).sum(), (0, 1)), *args)
+        self.assertEqual([entry.backend for entry in entries], ["triton"] * 3)
+
+    def test_every_shape_gets_a_valid_default_and_valid_candidates(self):
+        rng = np.random.default_rng(0)
+        for _ in range(30):
+            m, n, k = (int(2**power) for power in rng.uniform(0, [17, 14, 14]))
+            with chosen_for("gfx942"), mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
+                pg.explain(*random_product(rng, m, 2 * n, k))
+            for device in map(device_named, ARCHS):
+                problem = choose.call_args.args[0]
+                candidates = triton.candidate_configs(problem, device)
+                self.assertEqual(candidates[0], triton.default_config(problem, device))
+                self.assertGreater(len(set(candidates)), 3)
+
+
+@unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
+class MachineCodeTest(parameterized.TestCase):
+    def check(self, arch, instruction, function, *args):
+        build = compile_for(arch, function, *args)
+        self.assertRegex(build.assembly, instruction)
+        self.assertEqual(build.spills, 0)
+        self.assertLessEqual(build.shared_bytes, device_named(arch).shared_bytes)
+        return build
+
+    @parameterized.parameters(
+        ("gfx942", r"v_mfma_f32_32x32x8_bf16(?s:.*)global_load_dwordx4"),
+        ("gfx950", r"global_load_lds_dwordx4(?s:.*)v_mfma_f32_32x32x16_bf16"),
+        ("sm_80", r"LDGSTS.E.BYPASS.128(?s:.*)HMMA.16816.F32.BF16"),
+    )
+    def test_prefill_with_swiglu(self, arch, instructions):
+        build = self.check(arch, instructions, *grouped(("bfloat16",) * 2, 32768, 1536, 2048, epilogue=pg.swiglu()))
+        self.assertEqual(build.launches, ("custom-call",) if arch == "sm_80" else ())
+
+    @parameterized.parameters(
+        ("gfx942", BLOCKWISE, 16384, "v_mfma_f32_32x32x16_fp8_fp8"),
+        ("gfx950", BLOCKWISE, 16384, "v_mfma_f32_32x32x64_f8f6f4"),
+        ("gfx942", ("bfloat16", "mxfp4"), 64, "v_mfma_f32_16x16x16_bf16"),
+        ("gfx950", ("bfloat16", "nvfp4"), 16384, "v_mfma_f32_32x32x16_bf16"),
+        ("gfx950", ("bfloat16", "fp8_128x128"), 4096, "v_mfma_f32_32x32x16_bf16"),
+        ("gfx1250", ("bfloat16", "fp8_128x128"), 4096, "v_wmma_f32_16x16x32_bf16"),
+    )
+    def test_quantized(self, arch, kinds, m, instruction):
+        self.check(arch, instruction, *grouped(kinds, m, 5760, 2880))
+
+    @parameterized.product(arch=ARCHS, dtype=[BF16, F32])
+    @pytest.mark.sampled(one_in=6)
+    def test_weight_gradient(self, arch, dtype):
+        def gradient(x, dy, sizes, ids):
+            product = functools.partial(pg.grouped_matmul, x, groups=pg.Groups.from_sizes(sizes, ids), backend="triton")
+            return jax.linear_transpose(product, shaped(8, 2048, 4096, dtype=dtype))(dy)
+
+        factors = (shaped(16384, width, dtype=dtype) for width in (2048, 4096))
+        self.check(arch, "v_mfma|v_wmma|MMA|v_fma|v_dual_fma", gradient, *factors, *[shaped(8, dtype="int32")] * 2)
+
+    def test_every_step_of_an_epilogue_compiles_for_amd(self):
+        def epilogue(acc):
+            return sum(function(acc).astype(jnp.float32) for function in FUNCTIONS.values())
+
+        self.check("gfx942", "v_mfma", *grouped(("bfloat16",) * 2, 16, 16, 32, epilogue=epilogue))
+
+    @parameterized.product(arch=ARCHS, seed=list(range(8)))
+    @pytest.mark.exhaustive
+    def test_random_defaults_fit_the_device(self, arch, seed):
+        rng = np.random.default_rng([seed, ARCHS.index(arch)])
+        m, n, k = (int(rng.choice(sizes)) for sizes in ([16, 500, 8192, 8192], [4096, 2880, 1002], [4096, 2880, 1001]))
+        build = compile_for(arch, *random_product(rng, m, n, k))
+        self.assertLessEqual(build.shared_bytes, device_named(arch).shared_bytes)
+        if arch in ("gfx942", "gfx950"):
+            self.assertRegex(build.assembly, "v_mfma")
+            self.assertEqual(build.spills, 0)
