@@ -96,15 +96,20 @@ def _instructions(sample: Sample, capability: int) -> list[str]:
     """Kernel after kernel, without addresses."""
     function, args = sample
     kernels = compile_for(capability, function, *args).sass.split(".text.")
-    return [line for lines in sorted(re.findall(r"\*/\s+(.*?) ?;", each) for each in kernels) for line in lines]
+    lines = [line for each in sorted(re.findall(r"\*/ +(.*?) *$", each, re.M) for each in kernels) for line in each]
+    if not lines:
+        raise RuntimeError("the compiler dumped no machine code")
+    return lines
+
+
+def _mnemonic(instruction: str) -> str:
+    return next(word for word in instruction.split() if not word.startswith("@"))
 
 
 def _difference(before: list[str], after: list[str]) -> str:
     if before == after:
         return "same"
-    old, new = (
-        collections.Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in each) for each in (before, after)
-    )
+    old, new = (collections.Counter(map(_mnemonic, lines)) for lines in (before, after))
     changes = [f"{new[name] - old[name]:+} {name}" for name in sorted(old | new) if old[name] != new[name]]
     return f"DIFFERS, from {len(before)} instructions: {', '.join(changes) or 'the same ones, rearranged'}"
 
