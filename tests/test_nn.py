@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import unittest
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ import orbax.checkpoint as ocp
 import pytest
 from absl.testing import parameterized
 from flax import nnx
+from jax.extend.core import jaxprs_in_params
 
 import pallas_gemm as pg
 from pallas_gemm import nn
-from tests.harness import BF16, F32
+from tests.harness import BF16, F32, ON_GPU
 from tests.moe_oracle import MoeTestCase, assert_near, by_loops, densely
 
 NORMAL = nnx.initializers.normal(0.3)
@@ -94,6 +96,27 @@ class MoETest(MoeTestCase):
         layer.router.kernel[...] = jnp.asarray(100 * tokens)
         assert_near(jax.jit(jax.vmap(layer.balance_loss))(np.stack([tokens, tokens[[2] * 4]])), np.array([1, 4]))
 
+    def test_router_and_its_gradients_ask_for_all_of_float32(self):
+        def precisions(jaxpr):
+            for eqn in jaxpr.eqns:
+                if "operation" in eqn.params:
+                    yield eqn.params["operation"].precision
+                for inner in jaxprs_in_params(eqn.params):
+                    yield from precisions(inner)
+
+        layer = nnx.eval_shape(lambda: nn.MoE(32, 8, 4, 2, dtype=BF16, rngs=rngs()))
+        gradient = jax.grad(lambda layer, x: layer.route(x)[1][..., 0].sum(), (0, 1))
+        with jax.default_matmul_precision("tensorfloat32"):
+            found = list(precisions(jax.make_jaxpr(gradient)(layer, X.astype(BF16)).jaxpr))
+        self.assertEqual(found, [(jax.lax.Precision.HIGHEST,) * 2] * 3)
+
+    @unittest.skipUnless(ON_GPU, "only a GPU has TensorFloat-32")
+    @parameterized.product(tokens=[1, 200, 4096], dtype=[BF16, F32])
+    def test_router_tells_apart_scores_that_tie_in_tensorfloat32(self, tokens, dtype):
+        layer = built(lambda rngs: nn.MoE(512, 8, 32, 1, dtype=dtype, rngs=rngs))
+        layer.router.kernel[...] = jnp.broadcast_to(1 + jnp.arange(32.0) * 2**-17, (512, 32))
+        np.testing.assert_array_equal(layer.route(jnp.eye(512, dtype=dtype)[np.arange(tokens) % 512])[0], 31)
+
     def test_errors(self):
         with self.assertRaisesRegex(ValueError, "top_k: got 5, expected 1 to num_experts = 4"):
             nn.MoE(32, 8, 4, 5, rngs=rngs())
@@ -136,6 +159,74 @@ class MultiLoRATest(MoeTestCase):
         self.assertEqual(layer(X[:0], IDS[:0]).shape, (0, 5, 6))
         with self.assertRaisesRegex(ValueError, r"adapter_ids: got shape \(5,\).*\(2, 5, 32\)"):
             layer(X, IDS[0])
+
+    def test_a_scale_for_each_adapter(self):
+        for scale in ([0.5, 2, 3], jnp.array([0.5, 2, 3]), np.float32(2), jnp.full((1, 1), 2)):
+            layer = lora(6, rngs(), scale=scale)
+            of_rows = np.broadcast_to(np.ravel(scale), 3)[IDS.clip(0, 2), None]
+            assert_near(
+                call(layer, X, IDS), of_rows * added_by_adapters(layer.lora_a[...], layer.lora_b[...], IDS, [6])
+            )
+
+    @parameterized.parameters(((10, 1),), ((3, 1),), ((6,),))
+    def test_a_scale_never_runs_over_rows(self, shape):
+        layer = nnx.eval_shape(lambda: lora(6, rngs()))
+        layer.scale = nnx.data(jnp.ones(shape))
+        for attempt in (lambda: call.lower(layer, X, IDS), lambda: lora(6, rngs(), scale=jnp.ones(shape))):
+            with self.assertRaisesRegex(ValueError, r"scale: got shape .*\(3,\): one for each adapter"):
+                attempt()
+
+    @parameterized.parameters((1, 6), (6, 1), (4, 6))
+    def test_base_of_another_width(self, ours, theirs):
+        layer = nnx.eval_shape(lambda: lora(ours, rngs(), base_module=lambda x: x[..., :theirs]))
+        with self.assertRaisesRegex(ValueError, rf"base_module: .*\(2, 5, {theirs}\), expected .* width, {ours}"):
+            call.lower(layer, X, IDS)
+
+
+def as_a_checkpoint_has_it(variable):
+    return nn.Quantized(variable[...].mT)
+
+
+class PlainWeightTest(MoeTestCase):
+    """The matrices are square, so that one which lies the wrong way still fits."""
+
+    @parameterized.parameters(
+        (lambda r: nn.Linear(32, 32, rngs=r), ["kernel"], ()),
+        (lambda r: nn.MoE(32, 16, 4, 2, rngs=r), ["w_in"], ()),
+        (lambda r: nn.MoE(32, 32, 4, 2, activation=jnp.tanh, rngs=r), ["w_out", "w_in"], ()),
+        (lambda r: nn.MultiLoRA(32, 32, 32, 3, b_initializer=NORMAL, rngs=r), ["lora_b", "lora_a"], (IDS,)),
+    )
+    def test_is_out_by_in(self, make, names, args):
+        layer = built(make)
+        expected = call(layer, X, *args)
+        for name in names:
+            setattr(layer, name, as_a_checkpoint_has_it(getattr(layer, name)))
+            assert_near(call(layer, X, *args), expected)
+
+    def test_beside_a_quantized_one_and_quantized_later(self):
+        layer = built(lambda rngs: nn.MoE(32, 32, 4, 2, rngs=rngs))
+        layer.quantize("mxfp8")
+        expected = call(layer, X)
+        layer.w_out = nn.Quantized(pg.dequantize(layer.w_out.get_value()))
+        layer.router.kernel = as_a_checkpoint_has_it(layer.router.kernel)
+        assert_near(call(layer, X), expected)
+        layer.quantize("mxfp8")
+        assert_near(call(layer, X), expected)
+
+    def test_float8(self):
+        layer = built(lambda rngs: nn.Linear(32, 32, rngs=rngs))
+        weight = np.asarray(layer.kernel[...]).astype("float8_e4m3fn")
+        layer.kernel = nn.Quantized(jnp.asarray(weight))
+        assert_near(call(layer, X), X @ weight.astype(F32).T)
+
+    def test_errors(self):
+        layer = built(lambda rngs: nn.Linear(32, 7, rngs=rngs))
+        layer.kernel = nn.Quantized(layer.kernel[...])
+        with self.assertRaisesRegex(ValueError, r"kernel: got shape \(32, 7\).*holds \[..., out, in\]"):
+            layer(X)
+        layer.kernel, layer.dot_general = as_a_checkpoint_has_it(layer.kernel), lambda *_, **__: None
+        with self.assertRaisesRegex(ValueError, "dot_general: got another function"):
+            layer(X)
 
 
 class Block(nnx.Module):
@@ -201,6 +292,18 @@ class WholeModelTest(MoeTestCase):
     @pytest.mark.exhaustive
     def test_orbax_with_other_formats(self, format):
         self.check_orbax(format)
+
+    def test_strict_settings(self):
+        def build():
+            base = nn.Linear(32, 32, dtype=F32, rngs=rngs())
+            return lora(32, rngs(), base_module=base, scale=[1, 2, 3]), nn.MoE(32, 8, 4, 2, rngs=rngs())
+
+        def loss(layers, x):
+            return layers[0](x, IDS).sum() + layers[1](x).sum() + layers[1].balance_loss(x)
+
+        layers = nnx.eval_shape(build)
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.checking_leaks():
+            self.assertEqual(jax.jit(jax.grad(loss, 1)).lower(layers, X.astype(BF16)).out_info.dtype, BF16)
 
     def test_flax_is_optional(self):
         program = "import sys; sys.modules['flax'] = None; import pallas_gemm; print('core'); import pallas_gemm.nn"

@@ -21,12 +21,13 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         kernel, bias = _weights.value_of(self.kernel), _weights.value_of(self.bias)
-        is_quantized = isinstance(kernel, pg.QArray)
+        transposed = _weights.is_transposed(self.kernel)
+        _weights.require_inputs("kernel", self.kernel, inputs.shape[-1])
         if self.dot_general is not lax.dot_general:
-            if is_quantized:
-                raise ValueError("dot_general: got another function, expected the default for a quantized kernel")
+            if transposed:
+                raise ValueError("dot_general: got another function, expected the default for a kernel in nn.Quantized")
             return super().__call__(inputs, out_sharding)
-        if is_quantized:
+        if transposed and _weights.is_narrow(kernel):
             dtype = _weights.computation_dtype(self.dtype, inputs, self.param_dtype)
             inputs, _, bias = self.promote_dtype((inputs, None, bias), dtype=dtype)
         else:
@@ -38,7 +39,7 @@ class Linear(nnx.Linear):
             out_dtype=self.preferred_element_type,
             precision=self.precision,
             out_sharding=None if inputs.ndim == 1 else out_sharding,
-            transpose_rhs=is_quantized,
+            transpose_rhs=transposed,
         )
         if inputs.ndim > 1:
             return result

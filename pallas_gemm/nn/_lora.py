@@ -1,5 +1,6 @@
 """Many low-rank adapters in one batch."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ class MultiLoRA(nnx.Module):
         Q, K and V. Each has a rank of its own, and one launch expands them all.
       num_adapters: An id outside `[0, num_adapters)`, such as -1, means no adapter.
       base_module: The shared projection. Without one, the layer returns only what the adapters add.
-      scale: Often written `alpha / rank`.
+      scale: Often written `alpha / rank`. One number, or one for each adapter.
       dtype: Of the adapters' products. Defaults to one that holds the input and the parameters.
       param_dtype: Of `lora_a` `[num_adapters, in_features, projections * lora_rank]` and of `lora_b`
         `[num_adapters, lora_rank, sum of out_features]`, which are `nnx.LoRAParam`s.
@@ -42,7 +43,7 @@ class MultiLoRA(nnx.Module):
         num_adapters: int,
         *,
         base_module: Callable[[jax.Array], jax.Array] | None = None,
-        scale: float = 1.0,
+        scale: float | Sequence[float] | jax.Array = 1.0,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         a_initializer: jax.nn.initializers.Initializer = nnx.nn.lora.default_a_initializer,
@@ -56,7 +57,9 @@ class MultiLoRA(nnx.Module):
         self.lora_a = nnx.LoRAParam(_weights.stacked(a_initializer, rngs.params(), a_shape, param_dtype))
         self.lora_b = nnx.LoRAParam(_weights.stacked(b_initializer, rngs.params(), b_shape, param_dtype))
         self.base_module = base_module
-        self.in_features, self.out_features, self.scale, self.dtype = in_features, widths, scale, dtype
+        self.in_features, self.out_features, self.dtype = in_features, widths, dtype
+        self.scale = jnp.asarray(scale) if isinstance(scale, Sequence) else scale
+        _scales(self.scale, num_adapters)
 
     def __call__(self, x: jax.Array, adapter_ids: Any) -> jax.Array:
         """`x` is `[..., in_features]`. `adapter_ids` has its leading axes, or the first few: one id a sequence."""
@@ -66,20 +69,41 @@ class MultiLoRA(nnx.Module):
             raise ValueError(f"adapter_ids: got shape {ids.shape}, expected leading axes of x, of shape {x.shape}")
         ids = jnp.broadcast_to(ids[(..., *[None] * (x.ndim - ids.ndim))], (*x.shape[:-1], 1))
         added = self._added(jnp.asarray(x), ids)
-        return added if self.base_module is None else self.base_module(x) + added
+        if self.base_module is None:
+            return added
+        base = self.base_module(x)
+        if jnp.shape(base)[-1:] not in ((), added.shape[-1:]):
+            raise ValueError(
+                f"base_module: got a result of shape {base.shape}, expected the adapters' width, {added.shape[-1]}"
+            )
+        with jax.numpy_dtype_promotion("standard"):
+            return base + added
 
     def _added(self, x: jax.Array, ids: jax.Array) -> jax.Array:
-        dtype = _weights.computation_dtype(self.dtype, x, self.lora_a[...], self.lora_b[...])
-        a, b = self.lora_a[...].astype(dtype), self.lora_b[...].astype(dtype)
-        splits = tuple(itertools.accumulate(self.out_features[:-1]))
+        plain = [w for w in map(_weights.value_of, (self.lora_a, self.lora_b)) if not _weights.is_narrow(w)]
+        dtype = _weights.computation_dtype(self.dtype, x, *plain)
+        _weights.require_inputs("lora_a", self.lora_a, self.in_features)
+        transposed = _weights.is_transposed(self.lora_a) or _weights.is_transposed(self.lora_b)
+        a, b = (_weights.matrix(w, dtype, transposed) for w in (self.lora_a, self.lora_b))
+        rank, width = b.shape[:0:-1] if transposed else b.shape[1:]
+        splits, scales = tuple(itertools.accumulate(self.out_features[:-1])), _scales(self.scale, len(a))
         if x.size == 0:
-            return jnp.zeros((*x.shape[:-1], b.shape[-1]), dtype)
+            return jnp.zeros((*x.shape[:-1], width), dtype)
+        product = functools.partial(pg.grouped_matmul, fill=None, transpose_rhs=transposed)
 
         def of_part(x: jax.Array, ids: jax.Array) -> jax.Array:
             routes = routing.route(ids, len(a), use_kernel=True)
-            shrunk = pg.grouped_matmul(routing.spread(x, routes, use_kernel=True), a, routes.groups, fill=None)
-            planes = array_types.gathered(shrunk, -1).reshape(len(x), len(splits) + 1, b.shape[1])
-            rows = pg.grouped_matmul(planes, b, routes.groups, plane_splits=splits, fill=None)
-            return routing.weighted_sum(rows, jnp.full(ids.shape, self.scale, jnp.float32), routes, dtype)
+            shrunk = product(routing.spread(x, routes, use_kernel=True), a, routes.groups)
+            planes = array_types.gathered(shrunk, -1).reshape(len(x), len(splits) + 1, rank)
+            rows = product(planes, b, routes.groups, plane_splits=splits)
+            weights = scales.at[ids].get(mode="clip") if scales.ndim else jnp.full(ids.shape, scales)
+            return routing.weighted_sum(rows, weights, routes, dtype)
 
         return map_over_parts(of_part, x.astype(dtype), ids)
+
+
+def _scales(scale: float | Sequence[float] | jax.Array, adapters: int) -> jax.Array:
+    scales = jnp.asarray(scale, jnp.float32)
+    if scales.size != 1 and scales.shape != (adapters,):
+        raise ValueError(f"scale: got shape {scales.shape}, expected a number, or ({adapters},): one for each adapter")
+    return scales.squeeze()

@@ -63,6 +63,7 @@ class MoE(nnx.Module):
             use_bias=False,
             param_dtype=param_dtype,
             kernel_init=kernel_init,
+            precision=lax.Precision.HIGHEST,  # TensorFloat-32 would round close scores to a tie.
             preferred_element_type=jnp.float32,
             rngs=rngs,
         )
@@ -79,7 +80,8 @@ class MoE(nnx.Module):
 
     def _probabilities(self, x: jax.Array) -> jax.Array:
         _weights.require_features(x, self.features)
-        return jax.nn.softmax(self.router(x))
+        with jax.numpy_dtype_promotion("standard"):  # `dtype` is not the router's, so a caller cannot match the two.
+            return jax.nn.softmax(self.router(x))
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's expert ids and weights, `[..., top_k]`. Override it for another kind of router."""
@@ -90,7 +92,7 @@ class MoE(nnx.Module):
         return ids, weights / weights.sum(axis=-1, keepdims=True) if self.normalize else weights
 
     def _is_chosen(self, ids: jax.Array) -> jax.Array:
-        return ids[..., None] == jnp.arange(self.num_experts)
+        return jax.nn.one_hot(ids, self.num_experts, dtype=bool)
 
     def balance_loss(self, x: jax.Array) -> jax.Array:
         """The Switch Transformer's auxiliary loss: 1 if the experts are used evenly, and E / top_k at worst."""
@@ -105,9 +107,9 @@ class MoE(nnx.Module):
         """
         ids, weights = self.route(x)
         dtype = _weights.computation_dtype(self.dtype, x, self.param_dtype)
-        stored = _weights.value_of(self.w_in), _weights.value_of(self.w_out)
-        transposed = any(isinstance(w, pg.QArray) for w in stored)
-        w_in, w_out = (w if isinstance(w, pg.QArray) else (w.mT if transposed else w).astype(dtype) for w in stored)
+        _weights.require_inputs("w_in", self.w_in, self.features)
+        transposed = _weights.is_transposed(self.w_in) or _weights.is_transposed(self.w_out)
+        w_in, w_out = (_weights.matrix(w, dtype, transposed) for w in (self.w_in, self.w_out))
         shards = 1 if expert_axis is None else lax.axis_size(expert_axis)
         if len(w_in) * shards != self.num_experts:
             raise ValueError(

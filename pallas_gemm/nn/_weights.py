@@ -5,12 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
 
 import pallas_gemm as pg
 
 
 class Quantized(nnx.Variable):
-    """Holds a `pg.QArray`, which is `[..., out, in]`. It is no `nnx.Param`, so training leaves it alone."""
+    """Holds a matrix as checkpoints do, `[..., out, in]`: a `pg.QArray`, or an array that was left unquantized.
+
+    It is no `nnx.Param`, so training leaves it alone.
+    """
 
 
 def value_of(variable: nnx.Variable | None) -> Any:
@@ -19,14 +23,43 @@ def value_of(variable: nnx.Variable | None) -> Any:
     return value if isinstance(value := variable.get_value(), pg.QArray) else variable[...]
 
 
+def is_transposed(variable: nnx.Variable) -> bool:
+    """Whether it is `[..., out, in]`, where Flax has `[..., in, out]`."""
+    return isinstance(variable, Quantized) or isinstance(variable.get_value(), pg.QArray)
+
+
+def is_narrow(weight: jax.Array | pg.QArray) -> bool:
+    """Quantized and float8 weights reach the kernels as they are, and have no say in the type of a product."""
+    return isinstance(weight, pg.QArray) or weight.dtype.itemsize == 1
+
+
+def matrix(variable: nnx.Variable, dtype: DTypeLike, transposed: bool) -> jax.Array | pg.QArray:
+    """The `w` of a product in `dtype`, with `transpose_rhs=transposed`."""
+    weight = value_of(variable)
+    if isinstance(weight, pg.QArray):
+        return weight
+    return (weight if is_transposed(variable) == transposed else weight.mT).astype(dtype)
+
+
+def require_inputs(name: str, variable: nnx.Variable, features: int) -> None:
+    if is_transposed(variable) and (shape := value_of(variable).shape)[-1] != features:
+        raise ValueError(
+            f"{name}: got shape {shape}, expected (..., {features}) for this input, because nn.Quantized holds"
+            " [..., out, in]. Put a matrix that is stored as [..., in, out] in an nnx.Param, or transpose it"
+        )
+
+
 def quantized(variable: nnx.Variable, format: str) -> Quantized:
     weight = value_of(variable)
-    return Quantized(pg.quantize(pg.dequantize(weight) if isinstance(weight, pg.QArray) else weight.mT, format))
+    if isinstance(weight, pg.QArray):
+        weight = pg.dequantize(weight)
+    return Quantized(pg.quantize(weight if is_transposed(variable) else weight.mT, format))
 
 
-def computation_dtype(dtype: Any, x: jax.Array, *parameters: Any) -> Any:
+def computation_dtype(dtype: DTypeLike | None, *values: ArrayLike | DTypeLike) -> DTypeLike:
     """As in Flax: `dtype`, or else one that holds the input and the parameters."""
-    return jnp.result_type(x, *parameters) if dtype is None else dtype
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*values) if dtype is None else dtype
 
 
 def stacked(init: jax.nn.initializers.Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
