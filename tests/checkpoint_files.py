@@ -57,8 +57,8 @@ def numbers(loaded):
     return oracle.dequantized(loaded) if hasattr(loaded, "scales") else np.asarray(loaded).astype(np.float64)
 
 
-def write_file(folder, tensors, name="model.safetensors"):
-    safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
+def write_file(folder, tensors, name="model.safetensors", metadata=None):
+    safetensors.numpy.save_file(tensors, folder / name, metadata=metadata or {"format": "pt"})
     return folder / name
 
 

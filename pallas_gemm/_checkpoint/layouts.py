@@ -47,6 +47,7 @@ _BEARS_ON_WEIGHT = re.compile(
     r"[._](_?weight([._].+)?|blocks|scales?|scale_inv|scale_weight|zeros?|zero_point|biases|qweight.*|qzeros|g_idx"
     r"|absmax|quant_map|quant_state.*|SCB|W_q|codes|codebooks|pre_quant_scale|svdquant_.+)"
 )
+_MAY_SCALE_WEIGHT = re.compile(r"(?!.*(input|output|act|\b(k|v|kv|q|prob)_scale))[._][^.]*scale[^.]*")
 _FOREIGN_SUFFIXES = {
     ".qweight": "GPTQ or AWQ",
     ".weight.absmax": "bitsandbytes",
@@ -74,17 +75,17 @@ def find_module(checkpoint: Checkpoint, name: str) -> Module:
     prefix = name.removesuffix(".weight") if name in checkpoint else name
     found = set(filter(_BEARS_ON_WEIGHT.fullmatch, checkpoint.suffixes(prefix)))
     if prefix == name and name in checkpoint and not found:
-        return _plain(checkpoint[name])
+        return _plain(checkpoint, prefix, checkpoint[name])
     if not found:
         raise checkpoint.missing(name)
     if found == {".weight"}:
-        weight = checkpoint[f"{prefix}.weight"]
-        if prefix == name and weight.dtype_code.startswith("F8"):
+        module = _plain(checkpoint, prefix, checkpoint[f"{prefix}.weight"])
+        if prefix == name and module.values.dtype.itemsize == 1:
             raise ValueError(
-                f"{weight} is float8, but its scales {prefix + '.weight_scale_inv'!r} are missing."
-                f" If it has none, ask for {weight.name!r}"
+                f"{module.values} is float8, but its scales {prefix + '.weight_scale_inv'!r} are missing."
+                f" If it has none, ask for {module.values.name!r}"
             )
-        return _plain(weight)
+        return module
     for layout in _LAYOUTS:
         if found == layout.suffixes:
             _check_config(checkpoint, prefix, layout.format)
@@ -92,12 +93,31 @@ def find_module(checkpoint: Checkpoint, name: str) -> Module:
     raise _unrecognised(checkpoint, prefix, found)
 
 
-def _plain(tensor: Tensor) -> Module:
+def _plain(checkpoint: Checkpoint, prefix: str, tensor: Tensor) -> Module:
     if tensor.dtype_code not in _PLAIN_DTYPES:
+        checkpoint.require_every_shard(f"no scales were found for {tensor}")
         raise ValueError(
             f"got {tensor}, expected floating-point numbers, or the prefix of a quantized module with its scales"
         )
+    if tensor.dtype.itemsize == 1 and "scale" not in tensor.name.rpartition(".")[2]:
+        _require_no_scales(checkpoint, prefix, tensor)
     return Module(tensor)
+
+
+def _require_no_scales(checkpoint: Checkpoint, prefix: str, tensor: Tensor) -> None:
+    """Float8 values without their scales are numbers too, so nothing later would notice the loss."""
+    # An index may be older than the file, and lack some of its names.
+    in_file = (name.removeprefix(prefix) for name in checkpoint.tensors_in(tensor.file) if name.startswith(prefix))
+    others = sorted({*checkpoint.suffixes(prefix), *in_file} - {tensor.name.removeprefix(prefix)})
+    if scales := [prefix + suffix for suffix in others if _MAY_SCALE_WEIGHT.fullmatch(suffix)]:
+        raise ValueError(f"{tensor} seems to have the scales {scales}, which fit no known layout. {_SUPPORTED}")
+    checkpoint.require_every_shard(f"no scales were found for {tensor}")
+    if declaring := checkpoint.file_that_declares_quantization:
+        beside = [prefix + suffix for suffix in others if suffix.startswith(".")]
+        raise ValueError(
+            f"{declaring} declares a quantization, but the scales of {tensor} are missing, or have an unknown name."
+            f" The module's other tensors are {beside}. {_SUPPORTED}"
+        )
 
 
 def _check_config(checkpoint: Checkpoint, prefix: str, format: Format) -> None:
@@ -117,6 +137,12 @@ def _check_config(checkpoint: Checkpoint, prefix: str, format: Format) -> None:
 def _quantized(checkpoint: Checkpoint, prefix: str, layout: _Layout) -> Module:
     format = layout.format
     values, scales = checkpoint[prefix + layout.values], checkpoint[prefix + layout.scales]
+    is_by_comfyui = values.by_comfyui or scales.by_comfyui or f"{prefix}.comfy_quant" in checkpoint
+    if is_by_comfyui and format.scale_dtype is not None:
+        raise ValueError(
+            f"{values} is ComfyUI's {format.name!r}, which is not supported: it has the usual names, but its scales"
+            " are tiled, and its 4-bit values are in the other order"
+        )
     _require_dtype(values, (format.values_dtype,), format)
     _require_dtype(scales, format.scale_dtypes, format)
     if layout.axis_per_block:
@@ -173,6 +199,7 @@ def _unrecognised(checkpoint: Checkpoint, prefix: str, found: set[str]) -> Value
         for layout in _LAYOUTS:
             if found < layout.suffixes:
                 absent = " and ".join(repr(prefix + suffix) for suffix in sorted(layout.suffixes - found))
+                checkpoint.require_every_shard(f"{prefix!r} lacks {absent}")
                 return ValueError(f"{stored}, but {layout.format.name!r} also needs the missing {absent}. {_SUPPORTED}")
     if method := checkpoint.quantization_config.get("quant_method"):
         stored += f", under quant_method {method!r}"

@@ -1,6 +1,7 @@
 """`load_weight`: its arguments, and the checks that modules can be stacked, joined and sharded."""
 
 import itertools
+import math
 import operator
 import os
 import re
@@ -19,6 +20,7 @@ from pallas_gemm._formats import Format
 from pallas_gemm._formats.qarray import QArray
 
 _EXPERT = "{}"
+_ROUTED_EXPERTS = re.compile(r"\b(?!shared)\w*(expert|moe)\w*\.?$", re.IGNORECASE)
 _SECONDS_BEFORE_PROGRESS_BAR = 2.0
 
 
@@ -105,7 +107,18 @@ def _count_experts(checkpoint: Checkpoint, pattern: str) -> int:
     head, tail = pattern.split(_EXPERT)
     numbered = re.compile(r"(\d+)" + re.escape(tail[:1]))
     matches = filter(None, map(numbered.match, checkpoint.suffixes(head)))
-    return 1 + max((int(match[1]) for match in matches), default=0)
+    found = 1 + max((int(match[1]) for match in matches), default=-1)
+    if not found:
+        raise checkpoint.missing(pattern.replace(_EXPERT, "0"))
+    # The config's count says nothing of a `{}` that runs over layers, or over shared experts.
+    declared = checkpoint.expert_counts if _ROUTED_EXPERTS.search(head) else set()
+    doubt = f"{pattern!r} may have more than the {found} experts that were found. Pass `experts` to take only those"
+    if found < max(declared, default=math.inf):
+        checkpoint.require_every_shard(doubt)
+    if found < max(declared, default=0) and found not in declared:
+        counts = " or ".join(map(str, sorted(declared)))
+        raise ValueError(f"{checkpoint.config_file} declares {counts} experts, so {doubt}")
+    return found
 
 
 def _global_scale_of_rows(module: Module) -> Constant:

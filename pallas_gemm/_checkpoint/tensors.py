@@ -40,6 +40,7 @@ class Tensor:
     dtype_code: str
     shape: tuple[int, ...]
     offset: int
+    by_comfyui: bool  # Whether its file bears one of the marks of ComfyUI's quantizer.
 
     @property
     def dtype(self) -> np.dtype:
@@ -82,10 +83,11 @@ def list_tensors(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{path} {_fault(start, str(error))}") from None
         file.seek(_LENGTH_BYTES)
         header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
+    by_comfyui = "_quantization_metadata" in metadata or any(name.endswith(".comfy_quant") for name in header)
     data = _LENGTH_BYTES + header_bytes
     return {
-        name: Tensor(path, name, entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0])
+        name: Tensor(path, name, entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0], by_comfyui)
         for name, entry in header.items()
     }
 
