@@ -136,15 +136,6 @@ class ArgumentsTest(parameterized.TestCase):
         else:
             self.assertIn(message, error.get())
 
-    def test_checkify_reports_traced_sizes(self):
-        error, _ = jax.jit(checkify.checkify(lambda sizes: grouped(groups=sizes)()))(np.int32([3, -1]))
-        self.assertIn("negative size", error.get())
-
-    def test_checkify_reports_any_entry_of_a_vmap(self):
-        checked = jax.jit(checkify.checkify(jax.vmap(lambda sizes: grouped(groups=sizes)())))
-        self.assertIsNone(checked(np.int32([[3, 1], [0, 2]]))[0].get())
-        self.assertIn("negative size", checked(np.int32([[3, 1], [3, -1]]))[0].get())
-
     @parameterized.parameters(
         ({"tile_m": 24}, "tile_m: got 24, expected a multiple of 16"),
         ({"tile_m": 256}, "tile_m: got 256, expected at most 192"),

@@ -206,6 +206,7 @@ def _product(
         backend=_dispatch.requested_backend(backend, config),
         config=config,
         device=current_device(),
+        traced_groups=inputs.groups is not None and grouping.has_traced_bounds(inputs.groups),
     )
 
 

@@ -1,11 +1,12 @@
-"""The uses of JAX's private modules that tracing and lowering need. Unlike `_jax_private`, it imports no Pallas."""
+"""The uses of JAX's private modules that tracing and lowering need. It imports no Pallas."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, sharding_impls
+from jax._src import checkify, config, sharding_impls
+from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -47,6 +48,17 @@ def spec_on(mesh: AbstractMesh, array: jax.ShapeDtypeStruct) -> jax.P | None:
     except (AssertionError, NotImplementedError, StopIteration, ValueError):
         return None
     return spec if jax.NamedSharding(mesh, spec)._to_xla_hlo_sharding(array.ndim) == sharding else None
+
+
+def on_checkify(primitive: core.Primitive, check: Callable[..., None]) -> None:
+    """Has `checkify` run `check(*operands, **params)` before `primitive`. Any other program never sees it."""
+
+    def rule(context: Any, error: Any, enabled: Any, *operands: Any, **params: Any) -> Any:
+        checks = jax.make_jaxpr(lambda: check(*operands, **params))()
+        error, _ = checkify.checkify_jaxpr(context, checks, enabled, error)
+        return error, primitive.bind(*operands, **params)
+
+    checkify.error_checks[primitive] = rule
 
 
 def trace_unchecked(function: Callable[..., Any], avals: Sequence[Any]) -> None:

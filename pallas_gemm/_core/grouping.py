@@ -100,15 +100,14 @@ def as_int32(groups: Groups) -> Groups:
     return jax.tree.map(_saturate, groups)
 
 
+def has_traced_bounds(groups: Groups) -> bool:
+    return _is_traced((groups.sizes, groups.offsets, groups.num_active))
+
+
 def check_values(groups: Groups, rows: int | None) -> None:
-    """Raises on bad concrete values, and has `checkify` report bad traced ones once `rows` is known."""
-    if not _is_traced((groups.sizes, groups.offsets, groups.num_active)):
-        _check_concrete(groups, rows)
-    elif rows is not None:
-        _check_traced(as_int32(groups), rows)
-
-
-def _check_concrete(groups: Groups, rows: int | None) -> None:
+    """Raises on bad concrete values. `check_traced` is for the others."""
+    if has_traced_bounds(groups):
+        return
     if groups.offsets is None:
         sizes = np.asarray(groups.sizes, np.int64)
         if (sizes < 0).any():
@@ -134,30 +133,18 @@ def _check_concrete(groups: Groups, rows: int | None) -> None:
         raise ValueError(f"groups: got groups that end at row {end}, expected at most the {rows} rows of x")
 
 
-@jax.custom_batching.custom_vmap
-def _everywhere(holds: jax.Array) -> jax.Array:
-    """It also reduces the axes of `vmap`. Checkify would sort along those, which explicit mesh axes forbid."""
-    return jnp.all(holds)
-
-
-@_everywhere.def_vmap
-def _in_every_entry(size: int, is_batched: Any, holds: jax.Array) -> tuple[jax.Array, bool]:
-    return _everywhere(holds), False
-
-
-def _check_traced(groups: Groups, rows: int) -> None:
-    count = group_count(groups)
+def check_traced(groups: Groups, rows: int) -> None:
+    """The checks of int32 groups, with any leading axes. They leave an effect, so only `checkify` may trace them."""
     offsets = _raw_offsets(groups, rows)
-    starts, ends = offsets[:-1], offsets[1:]
-    ignored = jnp.zeros(count, bool)
-    if groups.num_active is not None:
-        in_range = (groups.num_active >= 0) & (groups.num_active <= count)
-        checkify.debug_check(_everywhere(in_range), f"num_active: expected 0 to {count}, the number of groups")
-        ignored = jnp.arange(count) >= groups.num_active
-    rising = _everywhere(ignored | ((starts >= 0) & (starts <= ends)))
-    checkify.debug_check(rising, "groups: got a negative size, or offsets that are negative or fall")
-    inside = _everywhere(ignored | (ends <= rows))
-    checkify.debug_check(inside, f"groups: got sizes or offsets that pass the {rows} rows of x")
+    starts, ends = offsets[..., :-1], offsets[..., 1:]
+    count, ignored = starts.shape[-1], jnp.bool(False)
+    if (active := groups.num_active) is not None:
+        in_range = jnp.all((active >= 0) & (active <= count))
+        checkify.check(in_range, f"num_active: expected 0 to {count}, the number of groups")
+        ignored = lax.expand_dims(jnp.arange(count, dtype=jnp.int32), range(active.ndim)) >= active[..., None]
+    rising = jnp.all(ignored | ((starts >= 0) & (starts <= ends)))
+    checkify.check(rising, "groups: got a negative size, or offsets that are negative or fall")
+    checkify.check(jnp.all(ignored | (ends <= rows)), f"groups: got sizes or offsets that pass the {rows} rows of x")
 
 
 def size_cap(rows: int) -> int:
@@ -168,7 +155,8 @@ def size_cap(rows: int) -> int:
 def _raw_offsets(groups: Groups, rows: int) -> jax.Array:
     if groups.offsets is not None:
         return jnp.asarray(groups.offsets)
-    return jnp.pad(jnp.cumsum(jnp.minimum(groups.sizes, size_cap(rows)), dtype=jnp.int32), (1, 0))
+    ends = jnp.cumsum(jnp.minimum(groups.sizes, size_cap(rows)), axis=-1, dtype=jnp.int32)
+    return jnp.pad(ends, [(0, 0)] * (ends.ndim - 1) + [(1, 0)])
 
 
 def resolve(groups: Groups, rows: int, experts: int) -> tuple[jax.Array, jax.Array]:

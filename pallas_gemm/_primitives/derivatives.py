@@ -33,7 +33,8 @@ def _settings(source: Operation, dtype: np.dtype, out_dtype: np.dtype) -> dict[s
     """For an operation on factors of `dtype` in the derivative of `source`."""
     # Without a precision, float32 is where bfloat16 and float16 meet, and must lose nothing.
     precision = source.precision or (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
-    return {"out_dtype": out_dtype, "precision": precision, "device": source.device, "backend": source.backend}
+    shared = {name: getattr(source, name) for name in ("device", "backend", "traced_groups")}
+    return {"out_dtype": out_dtype, "precision": precision, **shared}
 
 
 def _multiply(source: Operation, x: Any, w: Any, groups: Groups | None, out_dtype: Any, transpose_rhs: bool) -> Any:

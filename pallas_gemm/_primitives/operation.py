@@ -44,6 +44,7 @@ class Operation:
     precision: Any
     device: Device  # The default device at the time of tracing.
     backend: str | None
+    traced_groups: bool = False  # Concrete ones have been checked already.
 
     def __call__(self, arrays: Any) -> jax.Array:
         leaves, tree = jax.tree.flatten(arrays)
@@ -62,6 +63,9 @@ class Operation:
     def run_shard(self, arrays: Any, split: Split, launch: Launcher) -> jax.Array:
         """Computes one device's shard of the result from its shards of the arrays."""
         raise NotImplementedError
+
+    def check(self, arrays: Any) -> None:
+        """What `checkify` reports. A check in the caller's program would be an effect, which slows every dispatch."""
 
     def batched(self) -> Self:
         """For arrays with one more leading axis."""
@@ -82,6 +86,7 @@ def define(name: str) -> core.Primitive:
     primitive.def_impl(_eager)
     primitive.def_abstract_eval(_abstract_eval)
     batching.primitive_batchers[primitive] = _batch
+    jax_tracing.on_checkify(primitive, lambda *leaves, operation, tree: operation.check(tree.unflatten(leaves)))
     mlir.register_lowering(primitive, functools.partial(_lower, "other"))
     for platform in ("cpu", "cuda", "rocm"):
         mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)

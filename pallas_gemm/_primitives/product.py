@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_gemm._core import grouping
 from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._epilogue.program import IDENTITY, Program
@@ -48,6 +49,10 @@ class Product(Operation):
 
     def for_running(self) -> Self:
         return dataclasses.replace(self, traced=None)
+
+    def check(self, arrays: Arrays) -> None:
+        if self.traced_groups:
+            grouping.check_traced(arrays.groups, arrays.x.shape[-3])
 
     def columns(self, arrays: Any) -> int:
         """Before gating."""

@@ -35,6 +35,10 @@ class OuterSum(Operation):
     def batched(self) -> Self:
         return dataclasses.replace(self, kept=(True, *self.kept))
 
+    def check(self, arrays: Factors) -> None:
+        if self.traced_groups:
+            grouping.check_traced(arrays.groups, arrays.left.shape[-2])
+
     def _lead(self, arrays: Factors) -> tuple[int, ...]:
         return leading_shape(arrays, len(self.kept))
 
