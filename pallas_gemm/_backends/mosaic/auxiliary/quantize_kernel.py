@@ -44,15 +44,15 @@ def run(array: jax.Array) -> list[jax.Array]:
             column = (block % in_row * FORMAT.block_k + thread % _LANES * _OWN).at_most(k - _OWN)
             element = (block // in_row).widened() * k + column.widened()
             address = ptx.global_address(source, element)
-            words = [word for unit in range(itemsize) for word in ptx.load_global_words(address + 16 * unit)]
+            words = [word for unit in range(itemsize) for word in ptx.ld_global_v4(address + 16 * unit)]
             loaded.append((block, element, words))
         for block, element, words in loaded:
             numbers = [number for word in words for number in _floats(word, array.dtype)]
             scale = _scale(numbers)
-            ptx.store_global(ptx.global_address(scales, block.widened()), Int.bits_of(scale).value, thread % _LANES < 1)
+            ptx.st_global(ptx.global_address(scales, block.widened()), Int.bits_of(scale).value, thread % _LANES < 1)
             quotients = _divided(numbers, scale)
-            packed = [ptx.pack_e4m3(quotients[first : first + 4]) for first in range(0, _OWN, 4)]
-            ptx.store_global_words(ptx.global_address(values, element), packed)
+            packed = [ptx.cvt_to_e4m3(quotients[first : first + 4]) for first in range(0, _OWN, 4)]
+            ptx.st_global_v4(ptx.global_address(values, element), packed)
 
     def body(source: Any, out: Any, scratch: Any) -> None:
         native(emit, source, *out, jax.lax.axis_index(launch.CLUSTER_AXIS), writes=out)
@@ -73,7 +73,7 @@ def run(array: jax.Array) -> list[jax.Array]:
 def _floats(word: Int, dtype: Any) -> list[ir.Value]:
     if dtype == jnp.float32:
         return [word.as_float()]
-    return ptx.widen_halves(word) if dtype == jnp.float16 else ptx.widen_bfloat16_pair(word)
+    return ptx.cvt_f16_pair(word) if dtype == jnp.float16 else ptx.widen_bfloat16_pair(word)
 
 
 def _scale(numbers: list[ir.Value]) -> ir.Value:
@@ -82,7 +82,7 @@ def _scale(numbers: list[ir.Value]) -> ir.Value:
     for number in numbers[1:]:
         amax = ptx.float_instruction("max.NaN", amax, mlir_math.absf(number))
     for distance in (1, 2, 4):
-        amax = ptx.float_instruction("max.NaN", amax, ptx.shuffle("bfly", amax, distance))
+        amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
     scale = ptx.float_instruction("div.rn", amax, ptx.constant(amax.type, FORMAT.largest_value))
     scale = ptx.float_instruction("max.NaN", scale, ptx.constant(amax.type, SMALLEST_NORMAL))
     return ptx.float_instruction("fma.rn", scale, ptx.constant(amax.type, 0.0), scale)  # Infinity becomes NaN.

@@ -51,7 +51,7 @@ def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Arra
             def loop(turn: Any, carried: Any) -> list[Any]:
                 first, state = (warp * turns + Int(turn)) * (loads * LANES) + lane, [*map(Int, carried)]
                 own = [first + step * LANES for step in range(loads)]
-                loaded = [ptx.load_global(_address(ids, slot.at_most(slots - 1)), 32) for slot in own]
+                loaded = [ptx.ld_global(_address(ids, slot.at_most(slots - 1)), 32) for slot in own]
                 for slot, value in zip(own, loaded, strict=True):
                     # Read as unsigned, a negative id is too large as well.
                     key = _either(slot < slots, Int(arith.minui(value, Int.of(experts).value)), experts + 1)
@@ -65,21 +65,21 @@ def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Arra
             return [lower + _either(is_lower, 1, 0), mine + _either(is_mine, 1, 0)]
 
         def place(slot: Int, _: Int, is_mine: Int, next_row: Int) -> list[Int]:
-            found, has_expert = ptx.ballot(is_mine), expert < experts
-            row = next_row + ptx.count_bits(found & ptx.lower_lanes())
-            ptx.store_global(_address(row_of_slot, slot), _either(has_expert, row, slots).value, is_mine)
-            ptx.store_global(_address(slot_of_row, row), _either(has_expert, slot, slots).value, is_mine)
-            return [next_row + ptx.count_bits(found)]
+            found, has_expert = ptx.vote_ballot(is_mine), expert < experts
+            row = next_row + ptx.popc(found & ptx.lanemask_lt())
+            ptx.st_global(_address(row_of_slot, slot), _either(has_expert, row, slots).value, is_mine)
+            ptx.st_global(_address(slot_of_row, row), _either(has_expert, slot, slots).value, is_mine)
+            return [next_row + ptx.popc(found)]
 
         def of_warps_below(end: Int | int, kind: int) -> Int:
-            tally = Int(ptx.load_shared(Int.of(tallies) + (lane + kind * LANES) * 4, 32))
-            return ptx.warp_sum(_either(lane < end, tally, 0))
+            tally = Int(ptx.ld_shared(Int.of(tallies) + (lane + kind * LANES) * 4, 32))
+            return ptx.redux_add(_either(lane < end, tally, 0))
 
         for kind, tally in enumerate(over_stretch(count, Int.of(0), Int.of(0))):
-            ptx.store_shared(Int.of(tallies) + (warp + kind * LANES) * 4, ptx.warp_sum(tally).value, lane < 1)
-        ptx.sync_block()
+            ptx.st_shared(Int.of(tallies) + (warp + kind * LANES) * 4, ptx.redux_add(tally).value, lane < 1)
+        ptx.bar_sync()
         first_row = of_warps_below(warps, 0)
-        ptx.store_global(_address(offsets, expert), first_row.value, thread < 1)
+        ptx.st_global(_address(offsets, expert), first_row.value, thread < 1)
         over_stretch(place, first_row + of_warps_below(warp, 1))
 
     out = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (slots,), (experts + 1,))]
@@ -97,10 +97,10 @@ def copy_to_rows(tokens: jax.Array, row_of_slot: jax.Array, _: jax.Array, *, dev
         # Threads past the end repeat the work of the last one.
         unit = (Int.of(block) * 128 + ptx.steady_thread_in_warpgroup()).at_most(count * in_row - 1)
         token, byte = unit // in_row, (unit % in_row).widened() * _UNIT
-        words = ptx.load_global_words(ptx.global_address(tokens, token.widened() * width) + byte)
-        places = [Int(ptx.load_global(_address(row_of_slot, token * top_k + each), 32)) for each in range(top_k)]
+        words = ptx.ld_global_v4(ptx.global_address(tokens, token.widened() * width) + byte)
+        places = [Int(ptx.ld_global(_address(row_of_slot, token * top_k + each), 32)) for each in range(top_k)]
         for row in places:
-            ptx.store_global_words(ptx.global_address(rows, row.widened() * width) + byte, words, row < slots)
+            ptx.st_global_v4(ptx.global_address(rows, row.widened() * width) + byte, words, row < slots)
 
     out = [jax.ShapeDtypeStruct((slots, width), tokens.dtype)]
     return _launch(emit, "copy_to_rows", [tokens, row_of_slot], out, [], ceil_div(count * in_row, 128), 1)

@@ -29,13 +29,13 @@ class Decoder(NamedTuple):
 
 def _float8(encoding: str) -> Decoder:
     def decode(pair: Pair, scale: Int | None, kind: str) -> Int:
-        halves = ptx.widen_float8_pair(encoding, pair.bits, high=pair.shift > 0)
+        halves = ptx.cvt_float8_pair(encoding, pair.bits, high=pair.shift > 0)
         if scale is None and kind == "f16":
             return halves
-        values = ptx.widen_halves(halves)
+        values = ptx.cvt_f16_pair(halves)
         if scale is not None:
             values = [arith.mulf(value, scale.as_float()) for value in values]
-        return Int(ptx.pack_pair(kind, *values))
+        return Int(ptx.cvt_pair(kind, *values))
 
     return Decoder(decode)
 
@@ -52,7 +52,7 @@ def _e2m1(factor: float, lifted: float) -> Decoder:
         values = ptx.widen_float4_pair(pair.bits, pair.shift, factors)
         if kind == "bf16":
             return values
-        return Int(ptx.pack_pair(kind, *ptx.widen_bfloat16_pair(values)))
+        return Int(ptx.cvt_pair(kind, *ptx.widen_bfloat16_pair(values)))
 
     def multiplier(scale: ir.Value) -> Int:
         return _twice(arith.mulf(scale, ptx.constant(scale.type, lifted)))
@@ -61,7 +61,7 @@ def _e2m1(factor: float, lifted: float) -> Decoder:
 
 
 def _twice(value: ir.Value) -> Int:
-    return Int(ptx.pack_pair("bf16", value, value))
+    return Int(ptx.cvt_pair("bf16", value, value))
 
 
 # By the name of a format, or of a plain type.

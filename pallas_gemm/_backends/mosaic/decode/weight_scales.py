@@ -37,7 +37,7 @@ def prefetch(w: QArray, expert: Any, column: Any, columns: int) -> None:
         first = first_element(w, Int.of(expert), Int.of(column))
         end = first_element(w, Int.of(expert), Int.of(column) + (columns - 1)) + w.scales.shape[2]
         start, stop = (ptx.global_address(ref, element) & -ALIGNMENT_BYTES for element in (first, end))
-        ptx.prefetch_bytes(start, (stop - start).narrowed(), when=(start < stop) & Int(lowering.warp_leader))
+        ptx.cp_async_bulk_prefetch(start, (stop - start).narrowed(), when=(start < stop) & Int(lowering.warp_leader))
 
     if not interpreting():
         native(emit, w.scales, expert, column)
@@ -60,7 +60,7 @@ def load(stages: Stages, step: Any, places: Callable[[], Sequence[tuple[Int, Int
             for across, along in places():
                 index = (first + along).at_most(w.scales.shape[2] - 1)
                 address = ptx.global_address(ref, first_element(w, expert, column + across) + index.widened())
-                bits.append(ptx.load_global_unsigned(address, 8 * w.scales.dtype.itemsize).as_scalar())
+                bits.append(ptx.ld_global_unsigned(address, 8 * w.scales.dtype.itemsize).as_scalar())
             return bits
 
         first = jnp.int32(stages.along_k(step) * (stages.plan.depth // format.block_k))
@@ -83,8 +83,8 @@ def _e8m0(byte: Int) -> ir.Value:
 _FLOAT_OF_BITS: dict[str, Callable[[Int], ir.Value]] = {
     "float32": Int.as_float,
     "bfloat16": lambda bits: ptx.widen_bfloat16_pair(bits)[0],
-    "float16": lambda bits: ptx.widen_halves(bits)[0],
-    "float8_e4m3fn": lambda bits: ptx.widen_halves(ptx.widen_float8_pair("e4m3", bits))[0],
+    "float16": lambda bits: ptx.cvt_f16_pair(bits)[0],
+    "float8_e4m3fn": lambda bits: ptx.cvt_f16_pair(ptx.cvt_float8_pair("e4m3", bits))[0],
     "float8_e8m0fnu": _e8m0,
 }
 

@@ -16,7 +16,7 @@ from jaxlib.mlir import ir
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.epilogue.store import Window, interpret_store, store_element
-from pallas_gemm._backends.mosaic.ops import fragments, tma, wgmma
+from pallas_gemm._backends.mosaic.ops import fragments, tma
 from pallas_gemm._backends.mosaic.ops.launch import commit_shared, interpreting
 from pallas_gemm._backends.mosaic.pipeline.ring import wrap
 from pallas_gemm._backends.mosaic.ptx import Int
@@ -79,7 +79,7 @@ class StagedStore:
     def _wait_for_buffers(self, pending: int) -> None:
         def emit(_: Any) -> None:
             if self._uses_tma:
-                ptx.wait_until_stores_have_read(pending)
+                ptx.cp_async_bulk_wait_group_read(pending)
             mgpu.warpgroup_barrier()
 
         if interpreting():
@@ -125,7 +125,7 @@ class StagedStore:
         else:
             with_buffer(self._copy_by_tma if self._uses_tma else self._copy_by_threads)
         if self._uses_tma:
-            native(lambda _: ptx.commit_stores())
+            native(lambda _: ptx.cp_async_bulk_commit_group())
 
     def drain(self) -> None:
         """A block's shared memory must outlive the stores that read it."""
@@ -148,13 +148,13 @@ class StagedStore:
         for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
             down, across = self._oriented(*place[::-1])
             address = buffer + self._offset(major + down % 8, minor + across)
-            ptx.store_shared(address + down // 8 * (8 * self.swizzle), value)
+            ptx.st_shared(address + down // 8 * (8 * self.swizzle), value)
 
     def _stage_halves(self, fragment: Any, buffer: Int) -> None:
         """Each lane names one row of one of four 8 by 8 matrices: two along the left operand, then the next two."""
         layout, values = self.layout, fragments.registers(fragment)
-        kind = wgmma.kind_of(self.problem.out_dtype)
-        pairs = [ptx.pack_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
+        kind = ptx.type_name(self.problem.out_dtype)
+        pairs = [ptx.cvt_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
         thread = ptx.thread_in_warpgroup()
         left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8
         left_is_minor = layout.weights_on_left != self.transposes
@@ -162,7 +162,7 @@ class StagedStore:
         for (tile, top), registers in zip(steps, itertools.batched(pairs, 4), strict=True):
             major, down, minor = (right, top, left + tile) if left_is_minor else (left, tile, right + top)
             address = buffer + self._offset(major + thread % 8, minor) + down * self.swizzle
-            ptx.store_matrices(address, registers, transposed=left_is_minor)
+            ptx.stmatrix(address, registers, transposed=left_is_minor)
 
     def _boxes(self, buffer: Int) -> list[tuple[Int, int]]:
         """Each box's address, and where along the minor axis it starts."""
@@ -177,14 +177,16 @@ class StagedStore:
         for address, across in self._boxes(buffer):
             start = end_row, Int.of(self.rows) - window.rows, window.column + across
             wanted = (window.column + across < window.end) & Int(self._leader(lowering))
-            ptx.store_box(address, tensor_map, start, wanted)
+            ptx.cp_async_bulk_tensor_store(address, tensor_map, start, wanted)
 
     def _copy_transposed(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
         box = 1, self.layout.columns, self.swizzle // self._itemsize
         tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
         for address, down in self._boxes(buffer):
             wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(self._leader(lowering))
-            ptx.store_box(address, tensor_map, (window.batch, window.column, window.row + down), wanted)
+            ptx.cp_async_bulk_tensor_store(
+                address, tensor_map, (window.batch, window.column, window.row + down), wanted
+            )
 
     def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""
@@ -199,7 +201,7 @@ class StagedStore:
         @mgpu.fori(Int.of(self.rows * columns // (128 * batch_size)).value, None)
         def _(turn: ir.Value, _: None) -> None:
             places = [place((Int(turn) * batch_size + each) * 128 + thread) for each in range(batch_size)]
-            values = [ptx.load_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
+            values = [ptx.ld_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
             for (down, across), value in zip(places, values, strict=True):
                 store_element(problem, out, window, down, across, value)
 

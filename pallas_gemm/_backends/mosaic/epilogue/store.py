@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import fragments, wgmma
+from pallas_gemm._backends.mosaic.ops import fragments
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._compat.mosaic_lowering import native
@@ -92,11 +92,11 @@ class DirectStore:
         window, thread, layout = Window(*map(Int.of, window)), ptx.thread_in_warpgroup(), self.layout
         is_even, row = thread % 2 < 1, thread % 32 // 4
         column = thread // 32 * layout.warp_stride + thread % 2 * layout.second + thread % 4 // 2 * _RUN
-        kind = wgmma.kind_of(self.problem.out_dtype)
+        kind = ptx.type_name(self.problem.out_dtype)
         for index, values in enumerate(itertools.batched(fragments.registers(fragment), 4)):
-            near, far = (ptx.transpose_matrix(ptx.pack_pair(kind, *pair)) for pair in itertools.batched(values, 2))
-            traded = ptx.shuffle("bfly", is_even.choose(far, near), 1)
-            bits = ptx.join_words(is_even.choose(near, traded), is_even.choose(traded, far))
+            near, far = (ptx.movmatrix(ptx.cvt_pair(kind, *pair)) for pair in itertools.batched(values, 2))
+            traded = ptx.shfl("bfly", is_even.choose(far, near), 1)
+            bits = ptx.mov_b64(is_even.choose(near, traded), is_even.choose(traded, far))
             store_element(self.problem, out, window, row + 8 * index, column, bits)
 
 
@@ -107,7 +107,7 @@ def store_element(problem: Problem, out: ir.Value, window: Window, down: Int, ac
     element = window.batch.widened() * (problem.m * problem.out_n)
     element += (window.row + down).widened() * row_stride + column.widened() * column_stride
     owned = (down < window.rows) & (column >= window.start) & (column < window.end)
-    ptx.store_global(ptx.global_address(out, element), bits, when=owned)
+    ptx.st_global(ptx.global_address(out, element), bits, when=owned)
 
 
 def interpret_store(problem: Problem, out: Any, values: jax.Array, window: Window) -> None:

@@ -25,7 +25,7 @@ class Share(NamedTuple):
     column: Any
     columns: int
     target: Any
-    sharers: int = 1
+    multicast: int = 1
 
 
 class _Cursor(NamedTuple):
@@ -92,7 +92,7 @@ class Factors(NamedTuple):
                 DEPTH,
                 share.target,
                 slot * share.columns + column,
-                share.sharers,
+                share.multicast,
                 view=tma.SlidingRows(height, DEPTH, width, onward=True),
             )
             for column in range(0, share.columns, BOX_COLUMNS)

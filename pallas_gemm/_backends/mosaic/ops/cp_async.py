@@ -49,7 +49,7 @@ def load(copies: Sequence[Copy], barriers: Any, index: Any) -> None:
     def emit(_: Any, barriers: Any, index: Any, places: Any) -> None:
         for copy, (source, target, *start) in zip(copies, places, strict=True):
             _emit_copy(copy, source, Int.of(target), *map(Int.of, start))
-        ptx.arrive_when_copies_land(Int.of(barriers[Int.of(index).value]))
+        ptx.cp_async_mbarrier_arrive_noinc(Int.of(barriers[Int.of(index).value]))
 
     places = [(c.source, c.target, *map(jnp.int32, (c.index, c.lead, c.row, c.column))) for c in copies]
     native(emit, barriers, index, places, writes=[barriers, *(copy.target for copy in copies)])
@@ -69,7 +69,7 @@ def _emit_copy(copy: Copy, source: Any, target: Int, index: Int, lead: Int, row:
     for done in range(0, rows * units, _THREADS):
         down, across = divmod(done, units)
         exists = None if copy.inside else (row < height - down) & (column < width - across * unit_elements)
-        ptx.copy_16_bytes(
+        ptx.cp_async_16(
             tile + unit_offset(own_row + down, own_unit + across, units),
             first + (down * width * itemsize + across * ALIGNMENT_BYTES),
             exists,

@@ -129,7 +129,7 @@ def load(
             element += at_row.widened() * row_stride if height > 1 else 0
             element += at_column.widened() * column_stride if width > 1 else 0
             bits = mgpu.bitwidth(element_type)
-            value = llvm.bitcast(element_type, ptx.load_global(ptx.global_address(ref, element), bits))
+            value = llvm.bitcast(element_type, ptx.ld_global(ptx.global_address(ref, element), bits))
             return arith.extf(ir.F32Type.get(), value) if bits == 16 else value
 
         places = [(across * (width > 1), down * (height > 1)) for across, down in layout.places(rows)]
@@ -158,8 +158,8 @@ def _trade(place: Int, holders: int, near: ir.Value, far: ir.Value, stride: int)
     """Among `holders` lanes that are `stride` apart, the values 2 * place and the next of all near ones, then far."""
     lane, is_even, is_low = ptx.thread_in_warpgroup() % 32, place % 2 < 1, place < holders // 2
     sources = [lane + (place * 2 % holders + (place // (holders // 2) ^ turn) - place) * stride for turn in (0, 1)]
-    one = ptx.shuffle("idx", is_even.choose(near, far), sources[0])
-    other = ptx.shuffle("idx", is_even.choose(far, near), sources[1])
+    one = ptx.shfl("idx", is_even.choose(near, far), sources[0])
+    other = ptx.shfl("idx", is_even.choose(far, near), sources[1])
     return is_low.choose(one, other), is_low.choose(other, one)
 
 

@@ -26,7 +26,7 @@ def _on_lanes(compute: Callable[..., Int], *values: Any) -> Any:
 
 def _scan(combine: Callable[[Int, Int], Int], values: Int) -> Int:
     for distance in (1, 2, 4, 8, 16):
-        below = Int(ptx.shuffle("up", values.value, distance))
+        below = Int(ptx.shfl("up", values.value, distance))
         values = Int((_lane() >= distance).choose(combine(values, below).value, values.value))
     return values
 
@@ -37,7 +37,7 @@ class WarpLanes:
 
     def load(self, ref: Any, indices: Any) -> Any:
         def emit(_: Any, ref: Any, index: Any) -> Any:
-            return Int(ptx.load_global(ptx.global_address(ref, Int.of(index).widened()), 32)).as_scalar()
+            return Int(ptx.ld_global(ptx.global_address(ref, Int.of(index).widened()), 32)).as_scalar()
 
         return native(emit, ref, indices, results=INT)
 
@@ -46,7 +46,7 @@ class WarpLanes:
         last = ref.size - 1
 
         def emit(_: Any, ref: Any) -> None:
-            ptx.prefetch_global(ptx.global_address(ref, (_lane() * LANES).at_most(last).widened()))
+            ptx.prefetch_l1(ptx.global_address(ref, (_lane() * LANES).at_most(last).widened()))
 
         native(emit, ref)
 
@@ -57,14 +57,14 @@ class WarpLanes:
         return _on_lanes(lambda values: _scan(Int.at_least, values), values)
 
     def maximum(self, values: Any) -> Any:
-        return _on_lanes(ptx.warp_maximum, values)
+        return _on_lanes(ptx.redux_max, values)
 
     def previous(self, values: Any, first: Any) -> Any:
-        shifted = _on_lanes(lambda values: Int(ptx.shuffle("up", values.value, 1)), values)
+        shifted = _on_lanes(lambda values: Int(ptx.shfl("up", values.value, 1)), values)
         return jnp.where(self.index() == 0, first, shifted)
 
     def pick(self, values: Any, lane: Any) -> Any:
-        return _on_lanes(lambda values, lane: Int(ptx.shuffle("idx", values.value, lane)), values, lane)
+        return _on_lanes(lambda values, lane: Int(ptx.shfl("idx", values.value, lane)), values, lane)
 
     def count(self, mask: Any) -> Any:
         return _on_lanes(ptx.count_lanes, mask)

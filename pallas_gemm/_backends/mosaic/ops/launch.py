@@ -53,7 +53,7 @@ def commit_shared() -> None:
     if interpreting():
         plgpu.commit_smem()
     else:
-        mosaic_lowering.native(lambda _: ptx.fence_shared_for_tma())
+        mosaic_lowering.native(lambda _: ptx.fence_proxy_async())
 
 
 def plain_loop[C](count: Any, body: Callable[[Any, C], C], carry: C) -> C:

@@ -129,7 +129,7 @@ def _convert(value: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
     if target == _BOOL:
         return (_FLOAT if _is_float(source) else _BITS)["ne"](value, _like(value, 0))
     if _is_float(source):
-        return ptx.truncate_to_integer(value, signed=target == np.int32)
+        return ptx.cvt_rzi(value, signed=target == np.int32)
     if _is_float(target):
         return (arith.sitofp if source == np.int32 else arith.uitofp)(ir.F32Type.get(), value)
     return arith.extui(ptx.integer_type(), value)

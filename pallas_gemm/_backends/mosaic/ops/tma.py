@@ -35,7 +35,7 @@ class Box(NamedTuple):
     rows: int
     target: Any  # [rows, elements in a row]
     target_row: Any  # A multiple of 8, if swizzled.
-    sharers: int = 1  # Blocks of the cluster that want this same box. Each loads a part for all of them.
+    multicast: int = 1  # Blocks of the cluster that want this same box. Each loads a part for all of them.
     evict_first: bool = False  # From the L2 cache.
     rank_step: int = 1  # From one sharer to the next.
     view: mgpu.MemRefTransform | None = None  # Of `source`, on the device.
@@ -63,10 +63,10 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
         barrier, leader = Int.of(barriers[Int.of(index).value]), lowering.warp_leader
         lowered = [box._replace(**place) for box, place in zip(boxes, places, strict=True)]
         sizes = [_for_height(own, Int.of) * box.row_bytes for box, own in zip(boxes, lowered, strict=True)]
-        ptx.arrive_expecting_bytes(barrier, functools.reduce(Int.__add__, sizes), leader)
+        ptx.mbarrier_arrive_expect_tx(barrier, functools.reduce(Int.__add__, sizes), leader)
         for box, own in zip(boxes, lowered, strict=True):
             _emit(lowering, box, own, barrier)
-        ptx.arrive(barrier, ARRIVAL - 1, leader)
+        ptx.mbarrier_arrive(barrier, ARRIVAL - 1, leader)
 
     places = [
         {"source": box.source, "start": [*map(jnp.int32, box.start)], "target": box.target}
@@ -86,21 +86,23 @@ def _for_height(box: Box, value: Callable[[int], Int]) -> Int:
 
 def _emit(lowering: Any, box: Box, lowered: Box, barrier: Int) -> None:
     """`lowered` is `box` with MLIR's values in the place of traced ones."""
-    rank = ptx.rank_in_cluster() if box.sharers > 1 else Int.of(0)
-    place = rank // box.rank_step % box.sharers
-    skipped = place * _for_height(lowered, lambda rows: Int.of(rows // box.sharers))
+    rank = ptx.cluster_ctarank() if box.multicast > 1 else Int.of(0)
+    place = rank // box.rank_step % box.multicast
+    skipped = place * _for_height(lowered, lambda rows: Int.of(rows // box.multicast))
     # The first block loads a single row for all.
-    loads = Int(lowering.warp_leader) & (place < 1) if box.rows < box.sharers else lowering.warp_leader
+    loads = Int(lowering.warp_leader) & (place < 1) if box.rows < box.multicast else lowering.warp_leader
 
     def tensor_map(rows: int) -> Int:
         shape = [1] * (len(box.start) - 1) + [box.target.shape[-1]]
-        shape[box.row_axis] = max(rows // box.sharers, 1)
+        shape[box.row_axis] = max(rows // box.multicast, 1)
         return Int(lowering.tensor_map(lowered.source, tuple(shape), box.view, box.swizzle))
 
     origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(lowered.start)]
     address = Int.of(lowered.target) + (Int.of(lowered.target_row) + skipped) * box.row_bytes
-    blocks = ptx.blocks_mask(rank - place * box.rank_step, box.sharers, box.rank_step) if box.sharers > 1 else None
-    ptx.load_box(address, _for_height(lowered, tensor_map).value, origin, barrier, blocks, loads, box.evict_first)
+    blocks = ptx.cta_mask(rank - place * box.rank_step, box.multicast, box.rank_step) if box.multicast > 1 else None
+    ptx.cp_async_bulk_tensor_load(
+        address, _for_height(lowered, tensor_map).value, origin, barrier, blocks, loads, box.evict_first
+    )
 
 
 def _interpret(box: Box, rows: int, barriers: Any, index: Any) -> None:
@@ -111,7 +113,7 @@ def _interpret(box: Box, rows: int, barriers: Any, index: Any) -> None:
         box.source.at[tuple(window)],
         box.target.at[pl.ds(box.target_row, rows)],
         barriers.at[index],
-        collective_axes=RANK_AXIS if box.sharers > 1 else None,
+        collective_axes=RANK_AXIS if box.multicast > 1 else None,
     )
 
 

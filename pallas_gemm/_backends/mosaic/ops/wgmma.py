@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -16,13 +15,6 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm._compat.mosaic_lowering import native
 
-_KINDS = {"bfloat16": "bf16", "float16": "f16", "float32": "tf32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-
-
-def kind_of(dtype: np.dtype) -> str:
-    """PTX's name for an operand's type."""
-    return _KINDS[dtype.name]
-
 
 def own_line() -> Int:
     """On the side of 64 lines a thread holds this one, and the one 8 further. For addresses inside a mainloop."""
@@ -31,7 +23,7 @@ def own_line() -> Int:
 
 
 def start_of_row(buffer: Any, row: Any) -> Int:
-    """For `ptx.wgmma_group`, while lowering."""
+    """For `ptx.wgmma_mma_async`, while lowering."""
     return ptx.matrix_start(Int.of(buffer)) + Int.of(row) * (tma.ROW_BYTES // 16)
 
 
@@ -86,4 +78,4 @@ def interpret_product(sums: Any, w: Any, x: Any, step: Any, scales: Any = 1.0) -
 def wait(pending: int) -> None:
     """Waits until at most `pending` groups of products are unfinished."""
     if not interpreting():
-        native(lambda _: ptx.wgmma_wait(pending))
+        native(lambda _: ptx.wgmma_wait_group(pending))

@@ -90,9 +90,9 @@ def arrive_as_warp(barriers: Any, index: Any, *, after_copies: bool = False) -> 
     def emit(lowering: Any, barriers: Any, index: Any) -> None:
         barrier = Int.of(barriers[Int.of(index).value])
         if after_copies:
-            ptx.hold_until_copies_land(barrier)
-        ptx.sync_warp()
-        ptx.arrive(barrier, ARRIVAL, when=lowering.warp_leader)
+            ptx.cp_async_mbarrier_arrive(barrier)
+        ptx.bar_warp_sync()
+        ptx.mbarrier_arrive(barrier, ARRIVAL, when=lowering.warp_leader)
 
     native(emit, barriers, index, writes=[barriers])
 
@@ -148,4 +148,4 @@ class TileQueue(NamedTuple):
 def _write_entry(lowering: Any, entries: Any, slot: Any, fields: Any) -> None:
     entry = Int.of(entries) + Int.of(slot) * (4 * len(fields))
     for index, field in enumerate(fields):
-        ptx.store_shared(entry + 4 * index, Int.of(field).value, when=lowering.warp_leader)
+        ptx.st_shared(entry + 4 * index, Int.of(field).value, when=lowering.warp_leader)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from pallas_gemm._backends.mosaic.ptx import Int, asm, in_block, integer_type, vector
+from pallas_gemm._backends.mosaic.ptx import Int, asm, integer_type, mapa, vector
 
 # Every lane runs the block, and `one` is true in the same lane each time. ptxas then keeps operands uniform.
 _ELECT = "{ .reg .pred one; elect.sync _|one, -1;"
@@ -120,7 +120,7 @@ def fence_before_arrival() -> None:
 
 
 def arrive_in_block(barrier: Int, rank: Int, when: Int) -> None:
-    asm("mbarrier.arrive.release.cta.shared::cluster.b64 _, [$0];", in_block(barrier, rank), when=when)
+    asm("mbarrier.arrive.release.cta.shared::cluster.b64 _, [$0];", mapa(barrier, rank), when=when)
 
 
 def multiply_add_pair(

@@ -34,7 +34,7 @@ class Lines(NamedTuple):
         _, height, width = ir.MemRefType(self.array.type).shape
         row = Int.of(self.lead).widened() * height + (Int.of(self.first) + line).at_most(height - 1).widened()
         address = ptx.global_address(self.array, row * width + k.widened())
-        return ptx.load_global_words(address, when=None if is_inside else k < width, once=once)
+        return ptx.ld_global_v4(address, when=None if is_inside else k < width, once=once)
 
 
 def _is_inside(plan: DirectPlan, stage: int, end: int) -> bool:
@@ -59,9 +59,9 @@ class Dots:
 
     def emit_round(self, weights: Sequence[Lines], x: Lines, first_k: Int) -> None:
         plan, tile_k = self.plan, self.plan.config.tile_k
-        widen = ptx.widen_bfloat16_pair if plan.problem.w_dtype == jnp.bfloat16 else ptx.widen_halves
+        widen = ptx.widen_bfloat16_pair if plan.problem.w_dtype == jnp.bfloat16 else ptx.cvt_f16_pair
         stages = [
-            (first_k + ptx.thread_in_block() * UNIT + stage * tile_k, _is_inside(plan, stage, tile_k))
+            (first_k + ptx.thread_in_cta() * UNIT + stage * tile_k, _is_inside(plan, stage, tile_k))
             for stage in range(plan.stages)
         ]
 
@@ -79,13 +79,13 @@ class Dots:
         """Only the first warp holds columns of the fragments."""
 
         def emit(_: Any, places: Any) -> mgpu.FragmentedArray:
-            thread = ptx.thread_in_block()
+            thread = ptx.thread_in_cta()
             for number, total in enumerate(ptx.read_accumulators(range(self.registers))):
                 for distance in (16, 8, 4, 2, 1):
-                    total = arith.addf(total, ptx.shuffle("bfly", total, distance))
+                    total = arith.addf(total, ptx.shfl("bfly", total, distance))
                 address = Int.of(places) + (thread // LANES + number * self._warps) * 4
-                ptx.store_shared(address, total, when=thread % LANES < 1)
-            ptx.sync_block()
+                ptx.st_shared(address, total, when=thread % LANES < 1)
+            ptx.bar_sync()
             return (thread // LANES).as_scalar()
 
         pl.when(native(emit, self.places, results=INT, writes=[self.places]) == 0)(write)
@@ -101,7 +101,7 @@ class Dots:
             def total(down: int) -> ir.Value:
                 number = column * plan.x_rows + (row + down).at_most(plan.x_rows - 1)
                 first = Int.of(places) + number * (4 * self._warps)
-                parts = [ptx.load_shared_floats(first + 4 * warp) for warp in range(0, self._warps, 4)]
+                parts = [ptx.ld_shared_floats(first + 4 * warp) for warp in range(0, self._warps, 4)]
                 return ptx.add_floats([*itertools.chain(*parts)])
 
             totals = [total(down) for down in range(min(plan.x_rows, 2))]
@@ -136,7 +136,7 @@ class ShortProducts:
 
     def emit_round(self, weights: Sequence[Lines], x: Lines, first_k: Int) -> None:
         plan, thread = self.plan, ptx.steady_thread_in_warpgroup()
-        lane, kind = thread % LANES, wgmma.kind_of(plan.problem.w_dtype)
+        lane, kind = thread % LANES, ptx.type_name(plan.problem.w_dtype)
         starts = [
             (first_k + (stage * plan.config.tile_k + k), _is_inside(plan, stage, k + LINE))
             for stage in range(plan.stages)
@@ -153,7 +153,7 @@ class ShortProducts:
             is_even, pairs = lane % 8 < 4, [(even.value, odd.value) for even, odd in zip(of_even, of_odd, strict=True)]
             return [
                 [is_even.choose(even, odd) for even, odd in pairs],
-                [ptx.shuffle("bfly", is_even.choose(odd, even), 4) for even, odd in pairs],
+                [ptx.shfl("bfly", is_even.choose(odd, even), 4) for even, odd in pairs],
             ]
 
         blocks, tops = range(self._sums.blocks), range(0, plan.tile_m, 8)
@@ -170,7 +170,7 @@ class ShortProducts:
             for half, word, top in itertools.product((0, 1), (0, 2), tops):
                 left = [each[half][word + after] for after in (0, 1) for each in (near, far)]
                 right = [each.value for each in rows[top // 8][line][half][word : word + 2]]
-                ptx.mma(self._sums.registers(block, top, 8), kind, left, right)
+                ptx.mma_sync(self._sums.registers(block, top, 8), kind, left, right)
 
     def finish(self, write: Callable[[], None]) -> None:
         write()

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import cp_async, wgmma
+from pallas_gemm._backends.mosaic.ops import cp_async
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.skinny.plan import SLICE, Plan
@@ -78,17 +78,17 @@ class Accumulators:
         w, x = w + slot * (plan.config.tile_n * tile_k * 2), x + slot * (plan.x_rows * tile_k * 2)
         lane = ptx.steady_thread_in_warpgroup() % 32
         first_column, k_place = self.warp_place()
-        kind = wgmma.kind_of(plan.problem.w_dtype)
+        kind = ptx.type_name(plan.problem.w_dtype)
 
         def load_x(first: Int, unit: Int) -> list[Any]:
             row = (first + lane % 8).at_most(plan.x_rows - 1)
-            return ptx.load_matrices(x + cp_async.unit_offset(row, unit, tile_k // 8), transposed=False)
+            return ptx.ldmatrix(x + cp_async.unit_offset(row, unit, tile_k // 8), transposed=False)
 
         def load_w(first: Int, unit: Int) -> list[Any]:
             part, column = w + first // plan.part_width * (plan.part_width * tile_k * 2), first % plan.part_width
             if plan.problem.transpose_rhs:
-                return ptx.load_matrices(part + cp_async.unit_offset(column + lane % 8, unit, tile_k // 8), False)
-            return ptx.load_matrices(
+                return ptx.ldmatrix(part + cp_async.unit_offset(column + lane % 8, unit, tile_k // 8), False)
+            return ptx.ldmatrix(
                 part + cp_async.unit_offset(unit * 8 + lane % 8, column // 8, plan.part_width // 8), True
             )
 
@@ -107,4 +107,4 @@ class Accumulators:
                 for half in (0, 1):
                     for i in range(self.row_blocks):
                         left, right = (ws[half], xs[i][half]) if plan.config.swap else (xs[i][half], ws[half])
-                        ptx.mma(self._registers((2 * turn + half) % self._copies, j, i), kind, left, right)
+                        ptx.mma_sync(self._registers((2 * turn + half) % self._copies, j, i), kind, left, right)

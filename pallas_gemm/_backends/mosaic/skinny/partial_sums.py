@@ -73,7 +73,7 @@ class PartialSums:
     def _send(self, accumulators: Accumulators, places: Int, landed: Int) -> None:
         plan, split = self.plan, self.plan.config.split_k
         thread = ptx.steady_thread_in_warpgroup()
-        lane, rank = thread % 32, ptx.rank_in_cluster() if split > 1 else Int.of(0)
+        lane, rank = thread % 32, ptx.cluster_ctarank() if split > 1 else Int.of(0)
         first_column, k_place = accumulators.warp_place()
         addend = rank * plan.warps_k + k_place
         span = COLUMNS * (2 if plan.interleaved else 1)
@@ -83,9 +83,9 @@ class PartialSums:
             fragment = column // span + row_group * plan.strips
             address = places + self._quad(fragment, addend, part + column % span // COLUMNS, column % COLUMNS // 16)
             if split == 1:
-                ptx.store_shared_floats(address + offset, values)
+                ptx.st_shared_floats(address + offset, values)
             else:
-                ptx.send_floats(address + offset, values, landed, rank=fragment % split)
+                ptx.st_async(address + offset, values, landed, rank=fragment % split)
 
         for j, i in itertools.product(range(accumulators.column_blocks), range(accumulators.row_blocks)):
             values, column = accumulators.sums(j, i), first_column + j * plan.mma_columns
@@ -99,8 +99,8 @@ class PartialSums:
         if split > 1:
             owned = (Int.of(plan.fragments + split - 1) - rank) // split
             each = plan.addends * plan.config.tile_n // plan.strips * ROWS * 4
-            ptx.expect_bytes(landed, owned * each, when=thread < 1)
-        ptx.arrive(landed, 1, when=None)
+            ptx.mbarrier_expect_tx(landed, owned * each, when=thread < 1)
+        ptx.mbarrier_arrive(landed, 1, when=None)
 
     def read(self, block: int, top: int, rows: int) -> jax.Array:
         """One of this block's fragments. Columns that the tile lacks hold rubbish."""
@@ -115,8 +115,7 @@ class PartialSums:
             thread, fragment = ptx.steady_thread_in_warpgroup(), Int.of(top // ROWS * plan.strips + strip)
             own, quad = Int.of(places) + thread % 32 * 16, (thread // 32).at_most(plan.quads - 1)
             addends = [
-                ptx.load_shared_floats(own + self._quad(fragment, addend, within, quad))
-                for addend in range(plan.addends)
+                ptx.ld_shared_floats(own + self._quad(fragment, addend, within, quad)) for addend in range(plan.addends)
             ]
             return fragments.from_registers([ptx.add_floats(values) for values in zip(*addends, strict=True)])
 

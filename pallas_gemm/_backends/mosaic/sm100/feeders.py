@@ -14,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.decode import weight_scales
 from pallas_gemm._backends.mosaic.decode.decoders import DECODERS, Pair
-from pallas_gemm._backends.mosaic.ops import tma, wgmma
+from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int, ptx_sm100
 from pallas_gemm._backends.mosaic.sm100 import tensor_core
@@ -76,7 +76,7 @@ class ScaleFeeder:
 
         def words(ref: Any, row: Int, lead: Int, count: int) -> list[Int]:
             first = Int.of(ref) + (row * STRIP_WORDS + lead + lane) * 4
-            return [Int(ptx.load_shared(first + column * 32 * 4, 32)) for column in range(count)]
+            return [Int(ptx.ld_shared(first + column * 32 * 4, 32)) for column in range(count)]
 
         def lay_out(ref: Any, rows: int, leads: list[Int], first_atom: int) -> None:
             for turn in range(0, rows, 4):  # Each warp takes a whole atom.
@@ -138,7 +138,7 @@ class WeightFeeder:
                     words += (
                         ptx_sm100.load_global_pair(address)
                         if unit == 8
-                        else [ptx.load_global_unsigned(address, 8 * unit)]
+                        else [ptx.ld_global_unsigned(address, 8 * unit)]
                     )
                 return [word.as_scalar() for word in words]
 
@@ -180,7 +180,7 @@ class WeightFeeder:
             return [None]
         size, word_bytes = w.scales.dtype.itemsize, min(self._scales(w)[1], 4)
         if size == 1 and word_bytes > 1:
-            words = [ptx.byte_of(word, Int.of(byte)) for word in words for byte in range(word_bytes)]
+            words = [ptx.prmt_byte(word, Int.of(byte)) for word in words for byte in range(word_bytes)]
         decoder = DECODERS[self.stages.plan.problem.w_type]
         return [decoder.multiplier(weight_scales.as_float(w, bits)) for bits in words]
 
@@ -205,20 +205,20 @@ class WeightFeeder:
             return slot + tma.swizzled(*side.locate(line, stored_k), side.swizzle)
 
         if plan.w_bits == 32:
-            return [Int(ptx.load_shared(address(k + at), 32)) for at in range(_RUN_COLUMNS)]
+            return [Int(ptx.ld_shared(address(k + at), 32)) for at in range(_RUN_COLUMNS)]
         if not side.k_major:
-            singles = [ptx.load_shared_unsigned(address(k + at), 8) for at in range(2 * _RUN_COLUMNS)]
+            singles = [ptx.ld_shared_unsigned(address(k + at), 8) for at in range(2 * _RUN_COLUMNS)]
             pairs = [Pair(low + high * 256) for low, high in zip(singles[::2], singles[1::2], strict=True)]
         elif plan.w_bits == 8:
-            words = [word for at in (0, 16) for word in ptx.load_shared_words(address(k + at))]
+            words = [word for at in (0, 16) for word in ptx.ld_shared_v4(address(k + at))]
             pairs = [Pair(word, shift) for word in words for shift in (0, 16)]
         else:
-            words = ptx.load_shared_words(address(k // 2))
+            words = ptx.ld_shared_v4(address(k // 2))
             pairs = [Pair(bits, shift) for word in words for bits in (word, word // 256) for shift in (0, 4)]
-        decoder, kind = DECODERS[plan.problem.w_type], wgmma.kind_of(plan.x_dtype)
+        decoder, kind = DECODERS[plan.problem.w_type], ptx.type_name(plan.x_dtype)
         decoded = [decoder.decode(pair, multipliers[at // 8], kind) for at, pair in enumerate(pairs)]
         if plan.w_bits == 8:
             return decoded
         # A decoded word holds values 4 apart, so two words give their low halves, and later their high ones.
-        zipped = [ptx.zip_halves(*decoded[at : at + 2]) for at in range(0, len(decoded), 2)]
+        zipped = [ptx.prmt_zip(*decoded[at : at + 2]) for at in range(0, len(decoded), 2)]
         return [zipped[at + second][high] for at in range(0, len(zipped), 2) for high in (0, 1) for second in (0, 1)]

@@ -105,12 +105,12 @@ class Pipeline:
 
         def emit(_: Any, barriers: Any, index: Any) -> None:
             barrier, size = Int.of(barriers[Int.of(index).value]), self.rings.cluster_size
-            first = ptx.rank_in_cluster() // among * among if among < size else Int.of(0)
+            first = ptx.cluster_ctarank() // among * among if among < size else Int.of(0)
             if after_products:
-                ptx_sm100.commit(barrier, self.rings.ctas, ptx.blocks_mask(first, count) if count > 1 else None)
+                ptx_sm100.commit(barrier, self.rings.ctas, ptx.cta_mask(first, count) if count > 1 else None)
                 return
             ptx_sm100.fence_before_arrival()
-            ptx.sync_warp()
+            ptx.bar_warp_sync()
             lane = ptx.steady_thread_in_warpgroup() % 32
             ptx_sm100.arrive_in_block(barrier, first + lane % count, when=lane < count)
 
@@ -223,4 +223,4 @@ def fence_shared_memory() -> None:
     if interpreting():
         plgpu.commit_smem()
     else:
-        native(lambda _: ptx.fence_shared_for_tma())
+        native(lambda _: ptx.fence_proxy_async())

@@ -89,7 +89,7 @@ class Promotion:
         def emit(_: Any, strips: Any, first: Any) -> Any:
             own, places = Int.of(strips) + (Int.of(first) + layout.origin()[1]) * 4, layout.places(rows)
             loaded = {
-                row: Int(ptx.load_shared(own + 4 * row, 32)).as_float() for row in sorted({row for _, row in places})
+                row: Int(ptx.ld_shared(own + 4 * row, 32)).as_float() for row in sorted({row for _, row in places})
             }
             return layout.fragment([loaded[row] for _, row in places])
 

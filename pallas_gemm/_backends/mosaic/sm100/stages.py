@@ -86,9 +86,9 @@ class Stages:
     def boxes(self, height: int, slot: Any, step: Any) -> list[tma.Box]:
         config, ctas = self.plan.config, self.plan.ctas
         return [
-            *(box._replace(sharers=config.cluster_m, rank_step=ctas) for box in self._w_boxes(slot, step)),
+            *(box._replace(multicast=config.cluster_m, rank_step=ctas) for box in self._w_boxes(slot, step)),
             *(
-                box._replace(sharers=config.cluster_n, rank_step=ctas * config.cluster_m)
+                box._replace(multicast=config.cluster_n, rank_step=ctas * config.cluster_m)
                 for box in self._x_boxes(height, slot, step)
             ),
         ]

@@ -162,9 +162,9 @@ class _Block:
 
         def emit(_: Any, *values: Any) -> None:
             right, right_row, left, left_row, index = map(Int.of, values)
-            ptx.wgmma_group(
+            ptx.wgmma_mma_async(
                 wgmma.Accumulators.of(plan).first_rows(height),
-                (wgmma.kind_of(plan.x_dtype),) * 2,
+                (ptx.type_name(plan.x_dtype),) * 2,
                 wgmma.start_of_row(right, right_row),
                 wgmma.start_of_row(left, left_row),
                 accumulate=index,

@@ -48,7 +48,7 @@ def send_tiles(plan: Plan, tiles: TileQueue, staged: Ring, epilogue: Callable[[T
             assert isinstance(finish.store, PacedStore)
             finish.store.send(finish.window_of(number), number)
             if not (is_last or interpreting()):
-                native(lambda _: ptx.sleep(pause))
+                native(lambda _: ptx.nanosleep(pause))
 
         staged.wait_until_full(0)
         plain_loop(epilogue(tile, 0).fragment_count() * CONSUMERS, send_fragment, None)
@@ -68,4 +68,4 @@ def _wait_until_stores_have_read() -> None:
     if interpreting():
         plgpu.wait_smem_to_gmem(0)
     else:
-        native(lambda _: ptx.wait_until_stores_have_read(0))
+        native(lambda _: ptx.cp_async_bulk_wait_group_read(0))

@@ -78,8 +78,10 @@ class SplitSums:
 
     def _emit_expectation(self, lowering: Any, landed: Any, consumer: Any) -> None:
         barrier = Int.of(landed[Int.of(consumer).value])
-        ptx.expect_bytes(barrier, Int.of(self.plan.inbox_bytes // self.plan.readers), Int(lowering.warpgroup_leader))
-        ptx.arrive(barrier, 1, when=None)
+        ptx.mbarrier_expect_tx(
+            barrier, Int.of(self.plan.inbox_bytes // self.plan.readers), Int(lowering.warpgroup_leader)
+        )
+        ptx.mbarrier_arrive(barrier, 1, when=None)
 
     def _twin_place(self, rank: Any, block: int, top: int, rows: int) -> Any:
         columns = pl.ds((self.consumer * self.plan.blocks + block) * COLUMNS, COLUMNS)
@@ -100,7 +102,7 @@ class SplitSums:
             first = self._own_quad(inbox.places, consumer, Int.of(rank), block, top)
             barrier = Int.of(inbox.landed[Int.of(consumer).value])
             for index, quad in enumerate(itertools.batched(fragments.registers(fragment), 4)):
-                ptx.send_floats(first + index * _QUAD_BYTES, quad, barrier, rank=Int.of(0))
+                ptx.st_async(first + index * _QUAD_BYTES, quad, barrier, rank=Int.of(0))
 
         native(emit, self.inbox, self.consumer, rank, fragment, writes=self.inbox)
 
@@ -110,7 +112,7 @@ class SplitSums:
 
         def emit(_: Any, places: Any, consumer: Any) -> Any:
             first = self._own_quad(places, consumer, Int.of(rank), block, top)
-            quads = (ptx.load_shared_floats(first + index * _QUAD_BYTES) for index in range(rows // 8))
+            quads = (ptx.ld_shared_floats(first + index * _QUAD_BYTES) for index in range(rows // 8))
             return fragments.from_registers([*itertools.chain(*quads)])
 
         return native(emit, self.inbox.places, self.consumer, results=fragments.shape_of(rows))

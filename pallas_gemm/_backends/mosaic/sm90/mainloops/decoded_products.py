@@ -54,7 +54,7 @@ class DecodedProducts:
     multipliers: Sequence[dict[tuple[int, int], Int]]  # For each block, by `held_scales`.
 
     def _decode(self, pair: Pair, multiplier: Int | None) -> ir.Value:
-        return self.decoder.decode(pair, multiplier, wgmma.kind_of(self.plan.x_dtype)).value
+        return self.decoder.decode(pair, multiplier, ptx.type_name(self.plan.x_dtype)).value
 
     def _own_multiplier(self, block: int, half: int, k: int) -> Int | None:
         """For `k` in the first run of four."""
@@ -72,7 +72,7 @@ class DecodedProducts:
 
     def by_wgmma(self, accumulate: Int) -> None:
         """Products start two at a time, and run while the next two are decoded."""
-        plan, kind = self.plan, wgmma.kind_of(self.plan.x_dtype)
+        plan, kind = self.plan, ptx.type_name(self.plan.x_dtype)
         sums, together = wgmma.Accumulators.of(plan).first_rows(self.rows), 2 // plan.blocks
 
         def fetch(k: int) -> list[list[list[tuple[Pair, Int | None]]]]:
@@ -86,13 +86,15 @@ class DecodedProducts:
                 run = fetch(following)
             box, byte = divmod(2 * k, tma.ROW_BYTES)
             right = ptx.matrix_start(self.x) + (box * self._x_box_bytes + byte) // 16
-            ptx.wgmma_group(sums, (kind, kind), left, right, accumulate=Int.of(1) if k else accumulate)
-            ptx.wgmma_wait(1)  # Frees the registers of the two before.
+            ptx.wgmma_mma_async(sums, (kind, kind), left, right, accumulate=Int.of(1) if k else accumulate)
+            ptx.wgmma_wait_group(1)  # Frees the registers of the two before.
 
     def _fetch_run(self, block: int, k: int) -> list[list[tuple[Pair, Int | None]]]:
         """What goes into the four registers of each of a run's two instructions."""
         format, holder = self.plan.problem.w_format, k // _RUN % _QUAD
-        share = functools.cache(lambda own: ptx.from_quad(own, holder) if format and format.block_k <= _RUN else own)
+        share = functools.cache(
+            lambda own: ptx.shfl_from_quad(own, holder) if format and format.block_k <= _RUN else own
+        )
         pairs = {half: self._pairs_in_order(block * COLUMNS, half, k) for half in _HALVES}
         return [
             [
@@ -107,20 +109,20 @@ class DecodedProducts:
         """This thread's two values out of every 8 in a run, for one of its columns."""
         column, own, eights = wgmma.own_line(), _place_in_quad(), range(k, k + _RUN, 8)
         if self.plan.w_bits == 4:
-            words = ptx.load_shared_words(self._w_address(column, Int.of(0), first_row + half, k // 2))
-            return [Pair(ptx.multiply_integers(ptx.byte_of(word, own), 0x1001)) for word in words]
+            words = ptx.ld_shared_v4(self._w_address(column, Int.of(0), first_row + half, k // 2))
+            return [Pair(ptx.mul_lo(ptx.prmt_byte(word, own), 0x1001)) for word in words]
         if self.plan.problem.transpose_rhs:
             addresses = [self._w_address(column, own * 2, first_row + half, at) for at in eights]
-            return [Pair(ptx.load_shared_unsigned(address, 16)) for address in addresses]
+            return [Pair(ptx.ld_shared_unsigned(address, 16)) for address in addresses]
 
         def byte(at: int, second: int) -> Int:
-            return ptx.load_shared_unsigned(self._w_address(own * 2 + second, column, first_row + at, half), 8)
+            return ptx.ld_shared_unsigned(self._w_address(own * 2 + second, column, first_row + at, half), 8)
 
         return [Pair(byte(at, 0) + byte(at, 1) * 256) for at in eights]
 
     def by_mma(self, start: int) -> None:
         """One span. Each thread of a quad takes a whole run, in the order cheapest to decode, and x follows it."""
-        plan, kind = self.plan, wgmma.kind_of(self.plan.x_dtype)
+        plan, kind = self.plan, ptx.type_name(self.plan.x_dtype)
         sums = wgmma.Accumulators.of(plan).first_rows(self.rows)
         runs = [[self._own_run(block * COLUMNS + half, start) for half in _HALVES] for block in range(plan.blocks)]
         for eight, k in enumerate(range(start, start + _RUN, 8)):
@@ -132,7 +134,7 @@ class DecodedProducts:
                     for half, pairs in zip(_HALVES, run, strict=True)
                 ]
                 for group, right in enumerate(rights):
-                    ptx.mma(sums[block][4 * group : 4 * group + 4], kind, left, right[part : part + 2])
+                    ptx.mma_sync(sums[block][4 * group : 4 * group + 4], kind, left, right[part : part + 2])
 
     def _own_run(self, rows_on: int, k: int) -> list[Pair]:
         """Four pairs for every 8 values: neighbours if they are bytes, and otherwise values 4 apart."""
@@ -140,7 +142,7 @@ class DecodedProducts:
         words = [
             word
             for byte in range(0, run_bytes, 16)
-            for word in ptx.load_shared_words(
+            for word in ptx.ld_shared_v4(
                 self._w_address(
                     wgmma.own_line(), _place_in_quad() * run_bytes, rows_on, k * self.plan.w_bits // 8 + byte
                 )
@@ -155,7 +157,7 @@ class DecodedProducts:
         own, (box, byte) = _place_in_quad(), divmod(2 * k, tma.ROW_BYTES)
         row = ptx.steady_thread_in_warpgroup() % 32 // _QUAD
         first = self.x + own // 2 * self._x_box_bytes + tma.swizzled(row, own % 2 * (2 * _RUN))
-        words = ptx.load_shared_words((first ^ byte) + (box * self._x_box_bytes + top * tma.ROW_BYTES))
+        words = ptx.ld_shared_v4((first ^ byte) + (box * self._x_box_bytes + top * tma.ROW_BYTES))
         if self.plan.w_bits == 4:
-            words = [half for at in (0, 1) for half in ptx.zip_halves(words[at], words[at + 2])]
+            words = [half for at in (0, 1) for half in ptx.prmt_zip(words[at], words[at + 2])]
         return [word.value for word in words]

@@ -85,8 +85,8 @@ class Fp8Mainloop:
     def _emit_products(self, _: Any, w: Any, w_row: Any, x: Any, x_row: Any) -> None:
         plan = self.stages.plan
         left, right = wgmma.start_of_row(x, x_row), wgmma.start_of_row(w, w_row)
-        kinds = wgmma.kind_of(plan.x_dtype), wgmma.kind_of(plan.problem.w_dtype)
-        ptx.wgmma_group([range(plan.blocks * _FRAGMENT)], kinds, left, right, accumulate=Int.of(0))
+        kinds = ptx.type_name(plan.x_dtype), ptx.type_name(plan.problem.w_dtype)
+        ptx.wgmma_mma_async([range(plan.blocks * _FRAGMENT)], kinds, left, right, accumulate=Int.of(0))
 
     @property
     def _factor_shapes(self) -> list[list[Any]]:
@@ -103,7 +103,7 @@ class Fp8Mainloop:
         ]
 
     def _emit_promotion(self, top: int, _: Any, factors: Any) -> None:
-        ptx.wgmma_wait(0)
+        ptx.wgmma_wait_group(0)
         for block, pair in enumerate(factors):
             upper, lower = (Int.of(bits).as_float() for bits in pair)
             partial = range(block * _FRAGMENT, (block + 1) * _FRAGMENT)

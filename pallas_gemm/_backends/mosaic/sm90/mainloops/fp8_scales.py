@@ -135,7 +135,7 @@ class ScaleRing:
         element = ((first_row + down).widened() * planes + plane.widened()) * count + own_step.widened()
         source = ptx.global_address(scales, element)
         for top in range(0, shape.rows, LANES // shape.chunk_steps):
-            ptx.copy_word(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
+            ptx.cp_async_4(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
 
     def _emit_blocks(self, weights: Sequence[QArray], _: Any, ring: Any, line: Any, step: Any, *sources: Any) -> None:
         """cp.async takes whole words, so 16-bit scales pass through registers, and arrive as float32."""
@@ -145,11 +145,11 @@ class ScaleRing:
             first = weight_scales.first_element(w, Int.of(expert), Int.of(column))
             source, word = ptx.global_address(ref, first + own_step.widened()), target + 4 * (self._shape.rows + block)
             if w.scales.dtype == jnp.float32:
-                ptx.copy_word(word, source, when=down < 1)
+                ptx.cp_async_4(word, source, when=down < 1)
             else:
-                loaded.append((word, w, ptx.load_global_unsigned(source, 16)))
+                loaded.append((word, w, ptx.ld_global_unsigned(source, 16)))
         for word, w, bits in loaded:
-            ptx.store_shared(word, Int.bits_of(weight_scales.as_float(w, bits)).value, when=down < 1)
+            ptx.st_shared(word, Int.bits_of(weight_scales.as_float(w, bits)).value, when=down < 1)
 
     def _interpret_chunk(self, step: Any) -> jax.Array:
         stages, shape = self.stages, self._shape
@@ -176,7 +176,7 @@ class ScaleRing:
             of_w = ptx.varying(start + (Int.of(first_w_row) // COLUMNS + shape.rows) * 4)
 
             def word(first: Int, index: int) -> Any:
-                return Int(ptx.load_shared(first + 4 * index, 32)).as_scalar()
+                return Int(ptx.ld_shared(first + 4 * index, 32)).as_scalar()
 
             return ScaleBits(
                 [[word(of_x, top + down) for down in (0, 8)] for top in tops], [word(of_w, at) for at in blocks]

@@ -50,16 +50,16 @@ class PlainMainloop:
 
     def _emit(self, rows: int, _: Any, w: Any, w_row: Any, x: Any, x_row: Any, index: Any) -> None:
         plan = self.stages.plan
-        kind, k_major = wgmma.kind_of(plan.x_dtype), plan.problem.transpose_rhs
+        kind, k_major = ptx.type_name(plan.x_dtype), plan.problem.transpose_rhs
         if kind == "tf32" and not k_major:  # wgmma transposes 16-bit operands only.
-            ptx.wgmma_wait(0)  # The last step may still be reading the registers that these loads take.
+            ptx.wgmma_wait_group(0)  # The last step may still be reading the registers that these loads take.
             first = Int.of(w) + Int.of(w_row) * tma.ROW_BYTES
             left: Any = [_transposed_tf32(first + block * _BLOCK_BYTES) for block in range(plan.blocks)]
         else:
             left = wgmma.start_of_row(w, w_row)
         right = wgmma.start_of_row(x, x_row)
         registers = wgmma.Accumulators.of(plan).first_rows(rows)
-        ptx.wgmma_group(registers, (kind, kind), left, right, accumulate=Int.of(index), left_is_k_major=k_major)
+        ptx.wgmma_mma_async(registers, (kind, kind), left, right, accumulate=Int.of(index), left_is_k_major=k_major)
 
     def finish(self) -> None:
         wgmma.wait(pending=0)
@@ -74,4 +74,4 @@ def _transposed_tf32(block: Int) -> list[list[Any]]:
     own_k = ptx.thread_in_warpgroup() % 4
     box = block + column // 32 * (_BLOCK_BYTES // 2)
     places = [tma.swizzled(own_k + k, (column % 32 + across) * 4) for k in (0, 4) for across in (0, 8)]
-    return [[ptx.load_shared(box + place + k * tma.ROW_BYTES, 32) for place in places] for k in (0, 8, 16, 24)]
+    return [[ptx.ld_shared(box + place + k * tma.ROW_BYTES, 32) for place in places] for k in (0, 8, 16, 24)]

@@ -1,0 +1,87 @@
+"""Conversions and arithmetic on registers."""
+
+from collections.abc import Sequence
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_gemm._backends.mosaic.ptx.values import Int, asm, constant, integer_type, vector
+from pallas_gemm._backends.mosaic.types import Register
+
+
+def add_floats(values: Sequence[Register]) -> Register:
+    """As a balanced tree, which is shorter than a chain and as fixed in its order."""
+    half = len(values) // 2
+    return arith.addf(add_floats(values[:half]), add_floats(values[half:])) if half else values[0]
+
+
+def mov_b64(low: Register, high: Register) -> Register:
+    return asm("mov.b64 $0, {$1, $2};", low, high, returns=integer_type(64), pure=True)
+
+
+def cvt_pair(kind: str, low: Register, high: Register) -> Register:
+    """Rounds two float32 into one register of `kind`, "bf16" or "f16"."""
+    return asm(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", high, low, returns=integer_type(), pure=True)
+
+
+def prmt_byte(word: Int, index: Int) -> Int:
+    return Int(asm("prmt.b32 $0, $1, 0, $2;", word, index + 0x4440, returns=integer_type(), pure=True))
+
+
+def prmt_zip(first: Int, second: Int) -> list[Int]:
+    """Both low halves in one register, and both high halves in another."""
+    texts = [f"prmt.b32 $0, $1, $2, {selector};" for selector in (0x5410, 0x7632)]
+    return [Int(asm(text, first, second, returns=integer_type(), pure=True)) for text in texts]
+
+
+def mul_lo(value: Int, factor: int) -> Int:
+    """Stays a product, which runs beside logic operations. LLVM would make it more of those."""
+    return Int(asm(f"mul.lo.u32 $0, $1, {factor};", value, returns=integer_type(), pure=True))
+
+
+def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
+    """Two e2m1 values 16 bits apart, as bfloat16s 2^-126 times as large, and then times each pair of `factors`.
+
+    It is one piece of text because a kernel has hundreds of them, and compile time follows the number of pieces.
+    """
+    # Two copies of each nibble: one puts the magnitude in place, and the other the sign.
+    text = f"and.b32 $0, $1, {0x000F000F << shift}; mul.lo.u32 $0, $0, {0x1040 >> shift}; and.b32 $0, $0, 0x81C081C0;"
+    text += "".join(f" mul.rn.bf16x2 $0, $0, ${2 + index};" for index in range(len(factors)))
+    return Int(asm(text, bits, *factors, returns=integer_type(), pure=True))
+
+
+def cvt_float8_pair(encoding: str, bits: Int, high: bool = False) -> Int:
+    """Two bytes, "e4m3" or "e5m2", as two float16."""
+    text = f"{{ .reg .b16 half<2>; mov.b32 {{half0, half1}}, $1; cvt.rn.f16x2.{encoding}x2 $0, half{int(high)}; }}"
+    return Int(asm(text, bits, returns=integer_type(), pure=True))
+
+
+def cvt_f16_pair(bits: Int) -> list[Register]:
+    """Two float16, as float32."""
+    text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    return list(asm(text, bits, returns=[ir.F32Type.get()] * 2, pure=True))
+
+
+def widen_bfloat16_pair(bits: Int) -> list[Register]:
+    return [(bits * 2**16).as_float(), (bits & 0xFFFF0000).as_float()]
+
+
+def cvt_to_e4m3(values: Sequence[Register]) -> Int:
+    """Rounds four float32 into one register. They saturate, and NaN stays NaN."""
+    convert = "cvt.rn.satfinite.e4m3x2.f32"
+    text = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+    return Int(asm(text, *values, returns=integer_type(), pure=True))
+
+
+def float_instruction(name: str, *values: Register) -> Register:
+    operands = vector(0, len(values) + 1).strip("{}")
+    return asm(f"{name}.f32 {operands};", *values, returns=values[0].type, pure=True)
+
+
+def cvt_rzi(value: Register, signed: bool) -> Register:
+    """Saturates, and turns NaN into 0, as XLA does."""
+    return asm(f"cvt.rzi.{'s' if signed else 'u'}32.f32 $0, $1;", value, returns=integer_type(), pure=True)
+
+
+def exceeds(value: Register, limit: float) -> Int:
+    return Int(arith.cmpf(arith.CmpFPredicate.OGT, value, constant(value.type, limit)))
