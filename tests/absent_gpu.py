@@ -78,7 +78,8 @@ class Compiled:
 
 def devices(capability, count):
     name, cores, kibibytes = _GPUS[capability]
-    version = f"{{ major: {capability // 10} minor: {capability % 10} }}"
+    features = "feature_extension: ACCELERATED_FEATURES" * (capability >= 110)  # Mosaic asks for it from SM110 on.
+    version = f"{{ major: {capability // 10} minor: {capability % 10} {features} }}"
     fields = {"name": f'"{name}"', "cuda_compute_capability": version, "core_count": cores, **_COMMON}
     fields |= {"shared_memory_per_block_optin": kibibytes * 1024, "shared_memory_per_core": (kibibytes + 1) * 1024}
     info = " ".join(f"{field}: {value}" for field, value in fields.items())

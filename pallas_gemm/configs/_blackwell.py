@@ -8,7 +8,8 @@ from pallas_gemm.configs._base import Config
 class BlackwellConfig(Config):
     """The shape of the SM100 kernel. A field that is None is derived from the others and the chip's memories.
 
-    The instruction has a fixed side of 128 lines for each block, and a flexible side of up to 256.
+    The instruction has a fixed side of 128 lines for each block, and a flexible side of up to 256. A pair that
+    decodes its weights needs a multiple of 32 there, so `tile_m`, `mma_n` and `row_step` are then rounded up to one.
 
     Attributes:
       tile_m: The most rows of `x` in a tile.

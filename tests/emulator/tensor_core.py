@@ -82,6 +82,8 @@ def _multiply(warp, instruction):
     left_type, right_type = types[_field(shape, 7, 3)], types[_field(shape, 10, 3)]
     require(lines == 128 * len(blocks), f"{lines} lines are not modelled")
     require(0 < width <= 256 and width % (8 * len(blocks)) == 0, f"no instruction is {width} wide")
+    if instruction.operands[1].startswith("["):  # CUTLASS is stricter here than the manual.
+        require(width % (16 * len(blocks)) == 0, f"no instruction with A in tensor memory is {width} wide")
     require(not shape & (0x8700604F if is_scaled else 0xE080604F), "a reserved or unused bit of a descriptor is set")
     require(is_scaled or _field(shape, 4, 2) == 1, "the sums are not float32")
     size = np.dtype(right_type).itemsize

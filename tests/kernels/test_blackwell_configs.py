@@ -146,7 +146,8 @@ class ChoiceTest(parameterized.TestCase):
     def test_long_groups_get_pairs_and_short_ones_short_tiles(self, *formats):
         long, short = self.explain(*formats, m=32768), self.explain(*formats, m=32)
         self.assertEqual((long.backend, long.config.pair, long.config.out_stages), ("blackwell", True, 2))
-        self.assertEqual((short.backend, short.config.swap, short.config.tile_m), ("blackwell", True, 16))
+        shortest = 32 if formats == (None, "mxfp4") else 16  # A pair that decodes has no narrower instruction.
+        self.assertEqual((short.backend, short.config.swap, short.config.tile_m), ("blackwell", True, shortest))
 
     @parameterized.parameters(
         (None, Config(tile_n=128), "tile_n: got 128, expected 256 or 512"),

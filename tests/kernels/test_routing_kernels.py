@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm._moe import routing
-from tests.absent_gpu import CAN_COMPILE, compile_for_h100
+from tests.absent_gpu import CAN_COMPILE, compile_for, compile_for_h100, process_for
 from tests.harness import BF16, F32, ON_BLACKWELL, ON_HOPPER, shaped
 
 
@@ -29,6 +29,12 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual(compiled.launches, ["custom-call"] * 2)
         self.assertEqual(compiled.spilled_bytes, 0)
         self.assertNotRegex(compiled.sass, r"\b(ATOM|RED\.)")
+
+    def test_sm_120(self):
+        args = functools.partial(routed, experts=128), shaped(24, 2048), shaped(24, 8, dtype=jnp.int32)
+        compiled = process_for(120).submit(compile_for, 120, *args).result()
+        self.assertEqual(compiled.ptx.count(".target sm_120a"), 2)
+        self.assertEqual((compiled.launches, compiled.spilled_bytes), (["custom-call"] * 2, 0))
 
     @parameterized.parameters((32, 128), (4096, 128), (40960, 128), (40960, 512))
     @pytest.mark.exhaustive

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm.configs import SkinnyConfig
-from tests.absent_gpu import CAN_COMPILE, compile_for
+from tests.absent_gpu import CAN_COMPILE, compile_for, process_for
 from tests.harness import BF16, F16, shaped
 
 # name: x, w, keywords
@@ -40,6 +40,16 @@ class MachineCodeTest(parameterized.TestCase):
                 self.assertIn("HMMA.16816.F32" + (".BF16" if PRODUCTS[name][0].dtype == BF16 else " "), compiled.sass)
                 self.assertIn("LDGSTS.E.BYPASS.128", compiled.sass)
                 self.assertEqual("STAS" in compiled.sass, name == "split_k")  # A store into another block.
+
+    def test_sm_120(self):
+        process = process_for(120)
+        for compiled, product in (
+            (process.submit(build, 120, *PRODUCTS["split_k"]), "HMMA"),
+            (process.submit(build, 120, shaped(1, 4096), shaped(14336, 4096), {"transpose_rhs": True}), "FFMA"),
+        ):
+            self.assertIn(".target sm_120a", compiled.result().ptx)
+            self.assertIn(product, compiled.result().sass)
+            self.assertEqual((compiled.result().launches, compiled.result().spilled_bytes), (["custom-call"], 0))
 
     @parameterized.parameters(((1, 4096), (14336, 4096), "FFMA", 4), ((128, 16, 128), (128, 512, 128), "HMMA", 8))
     def test_direct_loads_are_all_in_flight_together(self, x, w, product, loads):

@@ -39,6 +39,9 @@ class StagedStore:
     consumer: Any
     swizzle: int = tma.ROW_BYTES
     has_only_whole_boxes: bool = False  # Saves compiling the other way to store a transposed fragment.
+    slides: bool = (
+        True  # Whether TMA may use `tma.SlidingRows`. If not, threads store the fragments that are cut short.
+    )
 
     @property
     def transposes(self) -> bool:
@@ -56,10 +59,13 @@ class StagedStore:
     def _uses_tma(self) -> bool:
         return stores_by_tma(self.problem, self.layout.columns)
 
+    def _has_whole_rows(self, window: Window) -> Any:
+        return (window.rows == self.rows) | (window.row + window.rows == self.problem.m)
+
     def _is_whole_box(self, window: Window) -> Any:
         """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
         problem = self.problem
-        has_rows = (window.rows == self.rows) | (window.row + window.rows == problem.m)
+        has_rows = self._has_whole_rows(window)
         has_columns = (window.column + self.layout.columns <= window.end) | (window.end == problem.out_n)
         is_aligned = (window.row & (ALIGNMENT_BYTES // self._itemsize - 1)) == 0
         return has_rows & has_columns & is_aligned & (window.column >= window.start) & (window.column < window.end)
@@ -122,6 +128,9 @@ class StagedStore:
         elif self._uses_tma and self.transposes:
             copies = (functools.partial(with_buffer, copy) for copy in (self._copy_transposed, self._copy_by_threads))
             lax.cond(self._is_whole_box(window), *copies)
+        elif self._uses_tma and not self.slides:
+            copies = (functools.partial(with_buffer, copy) for copy in (self._copy_by_tma, self._copy_by_units))
+            lax.cond(self._has_whole_rows(window), *copies)
         else:
             with_buffer(self._copy_by_tma if self._uses_tma else self._copy_by_threads)
         if self._uses_tma:
@@ -171,11 +180,14 @@ class StagedStore:
         return [(buffer + box * major * self.swizzle, start) for box, start in enumerate(starts)]
 
     def _copy_by_tma(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
-        view = tma.SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n)
+        view = (
+            tma.SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n) if self.slides else None
+        )
         tensor_map = lowering.tensor_map(out, (1, self.rows, self.swizzle // self._itemsize), view, self.swizzle)
         end_row = window.batch * self.problem.m + window.row + window.rows
         for address, across in self._boxes(buffer):
-            start = end_row, Int.of(self.rows) - window.rows, window.column + across
+            corner = (end_row, Int.of(self.rows) - window.rows) if self.slides else (window.batch, window.row)
+            start = *corner, window.column + across
             wanted = (window.column + across < window.end) & Int(self._leader(lowering))
             ptx.cp_async_bulk_tensor_store(address, tensor_map, start, wanted)
 
@@ -187,6 +199,20 @@ class StagedStore:
             ptx.cp_async_bulk_tensor_store(
                 address, tensor_map, (window.batch, window.column, window.row + down), wanted
             )
+
+    def _copy_by_units(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+        """Each thread moves 16 bytes at a time, which needs rows that TMA could store."""
+        problem, unit = self.problem, ALIGNMENT_BYTES // self._itemsize
+        in_row = self.layout.columns // unit
+
+        @mgpu.fori(((window.rows * in_row + 127) // 128).value, None)
+        def _(turn: ir.Value, _: None) -> None:
+            index = Int(turn) * 128 + ptx.thread_in_warpgroup()
+            down, across = index // in_row, index % in_row * unit
+            row, column = window.batch * problem.m + window.row + down, window.column + across
+            address = ptx.global_address(out, row.widened() * problem.out_n + column.widened())
+            words = ptx.ld_shared_v4(buffer + self._offset(down, across))
+            ptx.st_global_v4(address, words, when=(down < window.rows) & (column < window.end))
 
     def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""

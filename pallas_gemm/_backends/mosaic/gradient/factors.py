@@ -17,6 +17,9 @@ from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Tile, ceil_div
 
+# On Blackwell a tensor map that overlaps itself can fault if its array is smaller (NVIDIA's notes on driver 595.71.05).
+_SMALLEST_OVERLAPPED_BYTES = 128 * 1024
+
 
 class Share(NamedTuple):
     """The columns of a factor that a block needs for a tile, and where its slots lie, one after another."""
@@ -44,6 +47,8 @@ class Factors(NamedTuple):
     @classmethod
     def of(cls, left: jax.Array, right: jax.Array, groups: Groups, experts: int, device: Device) -> Self:
         spans, factors = Spans.of(groups, len(left), experts), map(operands.aligned, (left, right))
+        if device.has_tensor_memory:
+            factors = map(_large_enough_to_overlap, factors)
         left, right = (_with_last_stages(each, spans) if device.simulated else each for each in factors)
         return cls(left, right, spans)
 
@@ -97,6 +102,11 @@ class Factors(NamedTuple):
             )
             for column in range(0, share.columns, BOX_COLUMNS)
         ]
+
+
+def _large_enough_to_overlap(factor: jax.Array) -> jax.Array:
+    missing = ceil_div(_SMALLEST_OVERLAPPED_BYTES, factor.shape[1] * factor.dtype.itemsize) - len(factor)
+    return jnp.pad(factor, ((0, missing), (0, 0))) if missing > 0 else factor
 
 
 def _with_last_stages(factor: jax.Array, spans: Spans) -> jax.Array:

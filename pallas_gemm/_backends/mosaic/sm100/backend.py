@@ -47,7 +47,7 @@ def run(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Devic
     # Imported late, because importing Pallas is slow and dispatch does not need it.
     from pallas_gemm._backends.mosaic.sm100 import kernel, scale_layout
 
-    plan = Plan(problem, config)
+    plan = Plan(problem, limits.legal(problem, config))
     return kernel.run(plan, scale_layout.prepared(plan, arrays), device)
 
 

@@ -27,7 +27,7 @@ def store_for(plan: Plan, refs: Arrays, out: Any, buffers: Any, index: Any) -> S
     if plan.config.swap and operands.gate_and_up_are_interleaved(plan.problem, refs.w):
         layout = tensor_core.DEINTERLEAVED
     swizzle = plan.swizzle("out_swizzle")
-    return StagedStore(plan.problem, layout, out, buffers, index, swizzle)
+    return StagedStore(plan.problem, layout, out, buffers, index, swizzle, slides=False)
 
 
 @dataclasses.dataclass(frozen=True)

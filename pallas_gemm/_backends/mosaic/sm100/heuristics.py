@@ -89,7 +89,7 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
         )
         for (pair, swap, tile_m, tile_n), tile_k, out_width in itertools.product(shapes, depths, (32, 16))
     )
-    valid = [config for config in configs if limits.fault(Plan(problem, config)) is None]
+    valid = dict.fromkeys(limits.legal(problem, each) for each in configs if limits.fault(Plan(problem, each)) is None)
     return sorted(valid, key=lambda config: _cycles(Plan(problem, config), device))
 
 

@@ -1,5 +1,6 @@
 """Whether a Blackwell config can work, and if not, which field is at fault."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic.sm100.plan import GATED_RUN, MOST_STAGES, TENSOR_COLUMNS, Plan
 from pallas_gemm._backends.mosaic.sm100.shapes import LANES
+from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.schedule import round_up
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD
+from pallas_gemm.configs import BlackwellConfig
 
 _SWIZZLES = (32, 64, 128)
 _MOST_TOTALS = 256  # Columns of sums that two warpgroups hold in registers.
@@ -23,6 +27,19 @@ def fault(plan: Plan) -> str | None:
             if not holds:
                 return refusal(plan.config, field, expected)
     return None
+
+
+def legal(problem: Problem, config: BlackwellConfig) -> BlackwellConfig:
+    """Rounds the widths of a valid config to those that CUTLASS allows a pair whose A is in tensor memory."""
+    if Plan(problem, config).mainloop != "decoding" or not config.pair:
+        return config
+    mma_n = None if (config.mma_n or 0) % 32 else config.mma_n
+    tile_m, pieces = round_up(config.tile_m, 32), config.tile_m // (mma_n or config.tile_m)
+    row_step = min(round_up(config.row_step, 32 * pieces), tile_m)
+    taller = dataclasses.replace(config, tile_m=tile_m, mma_n=mma_n, row_step=row_step)
+    refitted = dataclasses.replace(taller, stages=None, accumulator_stages=None)
+    fitting = (each for each in (taller, refitted) if fault(Plan(problem, each)) is None)
+    return next(fitting, dataclasses.replace(refitted, tile_m=tile_m - 32))
 
 
 def _is_multiple(value: Any, step: int, most: int) -> bool:

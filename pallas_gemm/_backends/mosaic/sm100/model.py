@@ -65,7 +65,7 @@ def multiply(
     products: Products, machine: Machine, memory: Any, slot: int, fed_slot: int, column: int, width: int, adds: int
 ) -> None:
     """tcgen05.mma (9.7.16.10). In a pair, each block has its own left lines and sums, and half the right lines."""
-    if width % (8 * products.ctas) or not 0 < width <= 256:
+    if width % ((16 if products.decodes else 8) * products.ctas) or not 0 < width <= 256:
         raise RuntimeError(f"no instruction is {width} wide (9.7.16.2.1)")
     ranks = range(machine.rank, machine.rank + products.ctas)
     rights = [_operand(machine, memory.right, rank, products.right, slot) for rank in ranks]
