@@ -1,7 +1,8 @@
-"""Runs a named backend on its device where there is one, and otherwise in the interpreter."""
+"""Runs a named backend on its device where there is one, and otherwise in the interpreter or in the emulator."""
 
 import contextlib
 import sys
+import unittest
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +30,27 @@ def device_for(backend):
     return contextlib.nullcontext() if is_here else pg.testing.simulate(arch)
 
 
+def emulator_for(backend, **options):
+    from tests import absent_gpu  # Late, because importing Pallas is slow.
+    from tests.emulator.device import emulated
+
+    if ON_GPU or not absent_gpu.CAN_COMPILE:
+        raise unittest.SkipTest("the emulator needs the `compile` dependency group, and no GPU")
+    return emulated("sm_100" if backend == "blackwell" else "sm_90", **options)
+
+
 class ProductTest(parameterized.TestCase):
     """Subclasses set `backend`, and may set a `config`."""
 
     backend = None
     config = None
     backends = ("xla", "hopper", "skinny")
+    is_emulated = False
 
     def setUp(self):
         super().setUp()
         self.rng = np.random.default_rng(0)
-        self.enterContext(device_for(self.backend))
+        self.gpu = self.enterContext((emulator_for if self.is_emulated else device_for)(self.backend))
 
     def random(self, *shape, dtype=BF16, scale=1.0):
         """Values that bfloat16 holds exactly, and so does TensorFloat-32."""
@@ -70,14 +81,26 @@ class ProductTest(parameterized.TestCase):
         )
 
 
+def _add_subclass(tests, name, **attributes):
+    subclass = type(tests)(name, (tests,), {"__test__": True, "__module__": tests.__module__, **attributes})
+    setattr(sys.modules[tests.__module__], name, subclass)
+    return subclass
+
+
+def also_emulated(tests):
+    """Adds a subclass of the test class `tests` that runs its backend's compiled PTX in the emulator."""
+    pytest.mark.sampled(one_in=8)(_add_subclass(tests, f"Emulated{tests.__name__}", is_emulated=True))
+    return tests
+
+
 def on_every_backend(contract):
-    """Replaces the test class `contract` with one subclass for each backend."""
-    module = sys.modules[contract.__module__]
+    """Replaces the test class `contract` with one subclass for each backend, and one more for each Mosaic backend."""
     for backend in contract.backends:
-        name = f"{backend.title()}{contract.__name__}Test"
-        tests = type(contract)(name, (contract,), {"backend": backend, "__test__": True, "__module__": module.__name__})
-        is_interpreted = backend in ("hopper", "skinny")
-        setattr(module, name, pytest.mark.sampled(one_in=2)(tests) if is_interpreted else tests)
+        tests = _add_subclass(contract, f"{backend.title()}{contract.__name__}Test", backend=backend)
+        if backend in ("hopper", "skinny", "blackwell"):
+            also_emulated(tests)
+        if backend in ("hopper", "skinny"):
+            pytest.mark.sampled(one_in=2)(tests)
     contract.__test__ = False
     return contract
 

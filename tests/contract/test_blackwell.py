@@ -4,9 +4,7 @@ import unittest
 
 import pytest
 
-from tests.absent_gpu import CAN_COMPILE
 from tests.contract import test_dense, test_epilogue, test_grouped, test_quantized
-from tests.emulator.blackwell import emulated
 from tests.harness import ON_BLACKWELL, ON_GPU
 from tests.kernels import test_blackwell_configs
 
@@ -26,11 +24,8 @@ class OnBlackwell:
     backend = "blackwell"
 
 
-@unittest.skipIf(ON_GPU or not CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
 class Emulated(OnBlackwell):
-    def setUp(self):
-        super().setUp()
-        self.enterContext(emulated())
+    is_emulated = True
 
 
 for suite in _SUITES:

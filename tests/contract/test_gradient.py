@@ -22,7 +22,7 @@ class Gradient(ProductTest):
         return jax.jit(function)
 
     def require_own_gpu(self):
-        if (device := current_device()).simulated or device.platform == "cpu":
+        if self.is_emulated or (device := current_device()).simulated or device.platform == "cpu":
             self.skipTest("it needs the backend's GPU")
 
     def weight_gradient(self, experts, x, dy, groups, transpose_rhs=False):

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig
 from tests import oracle
-from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, on_every_backend, shaped, stored
+from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, also_emulated, on_every_backend, shaped, stored
 from tests.oracle import wide
 from tests.quantized_oracle import FORMATS, bits, dequantized, random_qarray
 
@@ -203,6 +203,7 @@ class Quantized(QuantizedTest):
         np.testing.assert_array_equal(result, np.zeros((m, n)))
 
 
+@also_emulated
 class HopperConfigTest(QuantizedTest):
     backend = "hopper"
 
@@ -243,7 +244,6 @@ class HopperConfigTest(QuantizedTest):
         x, w = self.operand("fp8_1x128", 200, 128 * steps), self.operand("fp8_128x128", 3, 264, 128 * steps)
         self.check_grouped(x, replaced(w, scales=w.scales.astype(dtype)), [130, 1, 69], config=config)
 
-    @unittest.skipUnless(ON_HOPPER, "the interpreter runs one twin for all of these")
     @parameterized.product(
         [
             {"dtype": BF16, "config": HopperConfig(tile_m=16, tile_n=256, pingpong=False)},
@@ -254,6 +254,8 @@ class HopperConfigTest(QuantizedTest):
         kind=[*FORMATS, E5M2],
     )
     def test_each_instruction_decodes_exactly(self, dtype, config, kind):
+        if not (ON_HOPPER or self.is_emulated):
+            self.skipTest("the interpreter runs one twin for all of these")
         w = self.operand(kind, 264, 544)
         result = self.matmul(np.eye(544, dtype=dtype), w, transpose_rhs=True, config=config)
         self.assert_close(result, numbers(w).T, dtype)

@@ -1,18 +1,21 @@
-"""The memories of a GPU, its barriers, and its TMA unit."""
+"""The memories of a GPU, and its barriers."""
 
-import collections
 import dataclasses
-import math
 
 import numpy as np
 
 POISON = 0xFF  # NaN in every float type.
 RANK_SHIFT = 24  # A shared address names its block in its high bits.
 FIRST_SHARED = 1024
+_ARGUMENT_SHIFT = 40  # And a global address names its argument.
 
 
 class KernelFault(Exception):
     """The kernel did something that the manual forbids, or that would hang."""
+
+
+class Unmodelled(Exception):
+    """The kernel did something that the emulator has not been taught."""
 
 
 def require(condition, message):
@@ -21,25 +24,68 @@ def require(condition, message):
 
 
 def swizzled(addresses, swizzle):
-    """Units of 16 bytes are permuted by the address's bits from 7 on [5.5.7]."""
-    return addresses ^ (addresses >> 7 & (swizzle or 16) // 16 - 1) << 4
+    """Units of 16 bytes are permuted by the address's bits from 7 on [5.5.7]. A swizzle of 16 is none."""
+    return addresses ^ (addresses >> 7 & swizzle // 16 - 1) << 4
 
 
-class GlobalMemory:
-    def __init__(self, arrays):
-        self.buffers = [np.array(array).reshape(-1).view(np.uint8) for array in arrays]
+class _Memory:
+    """Accesses take an address for each lane, and have `size` bytes each, to which they must be aligned."""
+
+    def read(self, addresses, size):
+        result = np.empty(len(addresses), f"V{size}")
+        for lanes, units, indices in self._places(addresses, size):
+            result[lanes] = units[indices]
+        return result.view(np.uint8).reshape(-1, size)
+
+    def write(self, addresses, data):
+        size = data.nbytes // len(addresses)
+        data = np.ascontiguousarray(data).reshape(-1).view(f"V{size}")
+        for lanes, units, indices in self._places(addresses, size):
+            require(units.flags.writeable, "a store into an input")
+            units[indices] = data[lanes]
+
+    def _places(self, addresses, size):
+        listed = addresses.tolist()
+        first, last = min(listed), max(listed)
+        region = first >> self.shift
+        if region != last >> self.shift:
+            regions = addresses >> self.shift
+            masks = [regions == each for each in np.unique(regions)]
+            return [(mask, *self._places(addresses[mask], size)[0][1:]) for mask in masks]
+        buffer, base = self.region(region), region << self.shift
+        require(first - base >= self.first and last - base + size <= len(buffer), f"an access outside {self.name}")
+        require(not np.bitwise_or.reduce(addresses) % size, f"a misaligned access to {self.name}")
+        return [(..., buffer[: len(buffer) // size * size].view(f"V{size}"), (addresses - base) // size)]
+
+
+class GlobalMemory(_Memory):
+    name, shift, first = "a kernel's argument", _ARGUMENT_SHIFT, 0
+
+    def __init__(self, inputs, out_types):
+        inputs = [_packed(np.ascontiguousarray(array).reshape(-1)) for array in inputs]
+        for buffer in inputs:
+            buffer.flags.writeable = False
+        self.outputs = [np.full(out.size * out.dtype.itemsize, POISON, np.uint8) for out in out_types]
+        self._buffers = [*inputs, *self.outputs]
 
     @staticmethod
     def pointer(index):
-        return (index + 1) << 40
+        return (index + 1) << _ARGUMENT_SHIFT
 
-    def locate(self, addresses, size):
-        """The buffer, and the indices of `size` bytes from each address."""
-        index, offsets = (int(addresses[0]) >> 40) - 1, addresses - (int(addresses[0]) >> 40 << 40)
-        buffer = self.buffers[index]
-        require(((offsets >= 0) & (offsets + size <= len(buffer))).all(), f"an access outside argument {index}")
-        require(not (offsets % size).any(), f"a misaligned access to argument {index}")
-        return buffer, offsets[:, None] + np.arange(size)
+    def region(self, number):
+        require(0 < number <= len(self._buffers), f"an access outside {self.name}")
+        return self._buffers[number - 1]
+
+    def around(self, address):
+        """The nearest argument, and the address's offset from it, which may be negative."""
+        number = round(address / 2**_ARGUMENT_SHIFT)
+        return self.region(number), address - (number << _ARGUMENT_SHIFT)
+
+
+def _packed(array):
+    """NumPy gives a 4-bit value a byte of its own."""
+    raw = array.view(np.uint8)
+    return raw[::2] | raw[1::2] << 4 if array.dtype.name.startswith(("float4", "int4", "uint4")) else raw
 
 
 @dataclasses.dataclass
@@ -47,9 +93,12 @@ class Barrier:
     """A phase ends when no arrival and no byte is outstanding [9.7.13.15]."""
 
     count: int
-    pending: int
     bytes: int = 0
     phase: int = 0
+    waiters: list = dataclasses.field(default_factory=list)  # Each is called once, when the phase ends.
+
+    def __post_init__(self):
+        self.pending = self.count
 
     def update(self, arrivals=0, bytes=0):
         self.pending -= arrivals
@@ -57,15 +106,41 @@ class Barrier:
         require(self.pending >= 0, "a barrier got more arrivals than its count")
         if self.pending == self.bytes == 0:
             self.phase, self.pending = self.phase + 1, self.count
+            while self.waiters:
+                self.waiters.pop()()
+
+
+class Cluster(_Memory):
+    """Its memory is the shared memory of all its blocks."""
+
+    name, shift, first = "shared memory", RANK_SHIFT, FIRST_SHARED
+
+    def __init__(self, index, spec):
+        self.index, self.blocks = index, [Block(self, rank, spec) for rank in range(spec.cluster_size)]
+        self.meeting = Barrier(spec.cluster_size * spec.threads // 32)
+
+    def block(self, rank):
+        require(0 <= rank < len(self.blocks), "no block has this rank")
+        return self.blocks[rank]
+
+    def region(self, rank):
+        return self.block(rank).shared
+
+    def barrier(self, address):
+        return self.block(address >> RANK_SHIFT).barrier(address)
+
+    def named_by(self, mask):
+        require(0 < mask < 2 ** len(self.blocks), f"mask {mask:b} names no blocks of this cluster")
+        return [block for block in self.blocks if mask >> block.rank & 1]
 
 
 class Block:
-    def __init__(self, cluster, rank, shared_bytes):
+    def __init__(self, cluster, rank, spec):
         self.cluster, self.rank = cluster, rank
-        self._shared = np.full(FIRST_SHARED + shared_bytes, POISON, np.uint8)
-        self.barriers, self.meetings = {}, collections.defaultdict(list)
+        self._shared = np.full(FIRST_SHARED + spec.shared_bytes, POISON, np.uint8)
+        self.barriers, self.meetings, self.wgmmas = {}, {}, {}
         self.tensor_memory = None
-        self.live_warps = 0
+        self.live_warps = spec.threads // 32
 
     @property
     def shared(self):
@@ -74,54 +149,5 @@ class Block:
 
     def barrier(self, address):
         require(self.live_warps, "a barrier is used after its block has exited")
+        require(address % 2**RANK_SHIFT in self.barriers, "a barrier is used before it is initialized")
         return self.barriers[address % 2**RANK_SHIFT]
-
-    def owner(self, address):
-        require(address >> RANK_SHIFT & 0xFF < len(self.cluster), "no block has this rank")
-        return self.cluster[address >> RANK_SHIFT & 0xFF]
-
-    def named_by(self, mask):
-        require(0 < mask < 2 ** len(self.cluster), f"mask {mask:b} names no blocks of this cluster")
-        return [block for block in self.cluster if mask >> block.rank & 1]
-
-
-@dataclasses.dataclass(frozen=True)
-class TensorMap:
-    argument: int
-    itemsize: int
-    offset: int  # This and the strides are in elements.
-    shape: tuple
-    strides: tuple
-    box: tuple
-    swizzle: int | None
-
-    def __post_init__(self):
-        row_bytes = self.box[-1] * self.itemsize
-        require(max(self.box) <= 256 and row_bytes % 16 == 0, f"TMA has no box of {self.box}")
-        require(self.swizzle in (None, row_bytes), f"rows of {row_bytes} bytes do not fill a swizzle of {self.swizzle}")
-        distances = self.offset, *self.strides[:-1]
-        require(not any(each * self.itemsize % 16 for each in distances), f"TMA cannot stride {self.strides}")
-
-    def places(self, memory, start, address):
-        """The buffer, the box's bytes in it, the same in shared memory, and which lie inside the tensor [5.5.3]."""
-        require(address % 128 == 0 and start[-1] * self.itemsize % 16 == 0, "a box is misaligned")
-        axes = np.ix_(*(first + np.arange(size) for first, size in zip(start, self.box, strict=True)))
-        inside = math.prod((axis >= 0) & (axis < size) for axis, size in zip(axes, self.shape, strict=True))
-        elements = self.offset + sum(axis * stride for axis, stride in zip(axes, self.strides, strict=True))
-        in_global = (elements[..., None] * self.itemsize + np.arange(self.itemsize)).reshape(-1)
-        inside, buffer = inside.reshape(-1).repeat(self.itemsize).astype(bool), memory.buffers[self.argument]
-        in_global = in_global[inside]
-        require(((in_global >= 0) & (in_global < len(buffer))).all(), "a tensor map reaches outside its argument")
-        return buffer, in_global, swizzled(address % 2**RANK_SHIFT + np.arange(len(inside)), self.swizzle), inside
-
-    def load(self, memory, start, block, address, barrier):
-        require(self.offset >= 0, "a load's tensor starts before its argument, which can fault on an H200")
-        buffer, in_global, in_shared, inside = self.places(memory, start, address)
-        block.shared[in_shared] = 0
-        block.shared[in_shared[inside]] = buffer[in_global]
-        block.barrier(barrier).update(bytes=-len(inside))
-
-    def store(self, memory, start, block, address):
-        require(min(start) >= 0, "a stored box starts before the tensor")
-        buffer, in_global, in_shared, inside = self.places(memory, start, address)
-        buffer[in_global] = block.shared[in_shared[inside]]

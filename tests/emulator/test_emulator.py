@@ -1,7 +1,6 @@
 """Checks the emulator against products that JAX lowers, since that lowering is tested on Blackwell hardware."""
 
 import functools
-import unittest
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from tests import absent_gpu
-from tests.emulator.launch import Launch, build
-from tests.harness import F32, ON_GPU, shaped
+from tests.harness import F32, emulator_for, shaped
 from tests.oracle import wide
 
 LINES, WIDTH, DEPTH = 128, 256, 256
@@ -82,18 +79,7 @@ def in_atoms(scales):
     return scales.reshape(count, 4, 32, words, 4).transpose(0, 3, 2, 1, 4).reshape(count, words, 32, 16)
 
 
-def packed(array):
-    bits = array.view(np.uint8)
-    return bits[..., ::2] | bits[..., 1::2] << 4 if array.dtype == jnp.float4_e2m1fn else bits
-
-
-def emulate(arrays, **options):
-    kernel = build(functools.partial(product, **options), *arrays)
-    return Launch(kernel, lenient=True).run([*map(packed, arrays)], shaped(len(arrays[0]), LINES, WIDTH, dtype=F32))
-
-
 @pytest.mark.sampled(one_in=4)
-@unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
 class EmulatorTest(parameterized.TestCase):
     @parameterized.parameters(
         {"dtype": "bfloat16"},
@@ -120,5 +106,6 @@ class EmulatorTest(parameterized.TestCase):
             atoms = in_atoms(of_a)[:, None], np.stack([in_atoms(of_b)] * blocks)
             arrays += [each.astype(jnp.dtype(scale_dtype)) for each in atoms]
         options = {"swizzle": swizzle, "transposed": transposed, "from_tensor_memory": from_tensor_memory}
-        result = absent_gpu.process_for(100).submit(emulate, arrays, **options).result()
+        with emulator_for("blackwell", lenient=True):
+            result = np.asarray(product(*arrays, **options))
         np.testing.assert_allclose(result.reshape(-1, WIDTH), a @ b.T, rtol=1e-4, atol=1e-3)

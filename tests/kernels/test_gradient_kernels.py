@@ -1,4 +1,4 @@
-"""The Mosaic kernels for the weight gradient: every kind of tile, their machine code, and SM100's PTX emulated."""
+"""The Mosaic kernels for the weight gradient: every kind of tile, and their machine code."""
 
 import dataclasses
 import functools
@@ -17,11 +17,10 @@ from pallas_gemm._backends.mosaic.gradient.factors import Factors
 from pallas_gemm._backends.mosaic.sm90 import gradient_kernel as hopper_kernel
 from pallas_gemm._backends.mosaic.sm100 import gradient_kernel as blackwell_kernel
 from pallas_gemm._backends.mosaic.sm100 import limits
-from pallas_gemm._core.device import SIMULATED_DEVICES, Device, current_device
+from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
 from pallas_gemm._core.problem import WeightGradient
 from tests import absent_gpu, oracle
-from tests.emulator.launch import Launch, build
-from tests.harness import BF16, F16, F32, ON_BLACKWELL, ON_GPU, ProductTest, shaped
+from tests.harness import BF16, F16, F32, ON_BLACKWELL, ON_GPU, ProductTest, also_emulated, shaped
 
 _EXPERTS, _ROWS = 3, 300
 # Expert 1 has no rows. The others' last stages have three slices and one, and expert 2 fills the ring twice over.
@@ -47,6 +46,7 @@ class TileTest(ProductTest):
         )
 
 
+@also_emulated
 @pytest.mark.exhaustive
 class HopperTileTest(TileTest):
     backend = "hopper"
@@ -63,36 +63,21 @@ class HopperTileTest(TileTest):
         self.check(run, plans.for_hopper, described(296, 136, BF16, out_dtype), current_device(), **config)
 
 
-def _emulate(plan, factors, device):
-    return Launch(build(functools.partial(blackwell_kernel.run, plan, device=device), factors)).run(
-        factors, plan.problem.out
-    )
-
-
+@also_emulated
 @pytest.mark.exhaustive
 class BlackwellTileTest(TileTest):
     backend = "blackwell"
-    tiles = parameterized.parameters(
+
+    @parameterized.parameters(
         (BF16, BF16, {"tile_m": 256, "tile_n": 256, "pair": True, "stages": 2}),
         (F16, F32, {"tile_m": 256, "tile_n": 128, "pair": True}),
         (F16, F16, {"tile_m": 128, "tile_n": 256, "pair": False, "stages": 3}),
         (BF16, F32, {"tile_m": 128, "tile_n": 64, "pair": False}),
     )
-
-    @tiles
     @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
     def test_tile(self, dtype, out_dtype, config):
         run = jax.jit(blackwell_kernel.run, static_argnums=(0, 2))
         self.check(run, plans.for_blackwell, described(296, 200, dtype, out_dtype), current_device(), **config)
-
-    @tiles
-    @_NEEDS_COMPILER
-    def test_emulated(self, dtype, out_dtype, config):
-        def run(plan, factors, device):
-            return absent_gpu.process_for(100).submit(_emulate, plan, jax.device_get(factors), device).result()
-
-        device = Device("cuda", "sm_100", cores=4)
-        self.check(run, plans.for_blackwell, described(296, 200, dtype, out_dtype), device, **config)
 
 
 def _compile(capability, experts, m, k, n, has_ids):

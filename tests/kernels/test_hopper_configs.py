@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig
 from tests import oracle
-from tests.harness import BF16, F32, ON_HOPPER, ProductTest
+from tests.harness import BF16, F32, ON_HOPPER, ProductTest, also_emulated
 
 CONFIGS = {
     "pingpong": HopperConfig(tile_m=48, tile_n=64, stages=2),
@@ -23,6 +23,7 @@ CONFIGS = {
 }
 
 
+@also_emulated
 class HopperConfigTest(ProductTest):
     backend = "hopper"
 

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm.configs import SkinnyConfig
 from tests import oracle
-from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, shaped
+from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, also_emulated, shaped
 from tests.oracle import wide
 
 CONFIGS = {
@@ -36,6 +36,7 @@ DIRECT = {
 }
 
 
+@also_emulated
 class SkinnyConfigTest(ProductTest):
     backend = "skinny"
 

@@ -3,7 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
-from tests.emulator.machine import FIRST_SHARED, RANK_SHIFT, require, swizzled
+from tests.emulator import matrices
+from tests.emulator.machine import FIRST_SHARED, RANK_SHIFT, require
+from tests.emulator.matrices import field, numbers
 from tests.emulator.program import elements
 
 _BYTES = {0: jnp.float8_e4m3fn, 1: jnp.float8_e5m2}
@@ -16,10 +18,6 @@ _TYPES = {
 }
 
 
-def _field(descriptor, first, bits):
-    return descriptor >> first & 2**bits - 1
-
-
 def _option(instruction, name):
     return next((part.split("::")[1] for part in instruction.parts if part.startswith(name + "::")), None)
 
@@ -28,39 +26,29 @@ def _group(warp, instruction):
     """The blocks whose tensor memory an instruction uses [9.7.16.5.1]."""
     size = int(_option(instruction, "cta_group"))
     first = warp.block.rank // size * size
-    require(first + size <= len(warp.block.cluster), "a pair lacks its second block")
-    return warp.block.cluster[first : first + size]
+    require(first + size <= len(warp.cluster.blocks), "a pair lacks its second block")
+    return warp.cluster.blocks[first : first + size]
 
 
 def _columns(block, address, count):
     require(block.tensor_memory is not None and block.live_warps, "tensor memory is used while it is not allocated")
-    first = _field(address, 0, 16)
+    first = field(address, 0, 16)
     require(first + count <= block.tensor_memory.shape[1], "an access past the allocated tensor memory")
     return block.tensor_memory[:, first : first + count]
 
 
 def _matrix(warp, block, descriptor, lines, size, row_bytes=32, transposed=False):
-    """`[lines, row_bytes]`, of elements of `size` bytes, by the canonical layouts [9.7.16.3.3, 9.7.16.4.1]."""
-    require(_field(descriptor, 46, 15) == 1 or warp.lenient, "a matrix descriptor's fixed bits are wrong")
-    start, leading, stride = (_field(descriptor, first, 14) * 16 for first in (0, 16, 32))
-    swizzle = {0: 16, 2: 128, 4: 64, 6: 32}[_field(descriptor, 61, 3)]
-    line, byte = np.ix_(np.arange(lines), np.arange(row_bytes))
-    require(start % (8 * swizzle) < swizzle, "a matrix starts inside its swizzle's pattern")
-    if transposed:
-        require(size < 4, "transposed TensorFloat-32 needs another swizzle")
-        k, across = byte // size, line * size + byte % size
-        offsets = across // swizzle * leading + across % swizzle + k // 8 * stride + k % 8 * swizzle
-    else:
-        offsets = line // 8 * stride + line % 8 * swizzle + (byte if swizzle > 16 else byte // 16 * leading + byte % 16)
-    return block.shared[swizzled(start + offsets, swizzle)]
+    """[9.7.16.4.1]"""
+    require(field(descriptor, 46, 15) == 1 or warp.launch.lenient, "a matrix descriptor's fixed bits are wrong")
+    swizzle = {0: 16, 2: 128, 4: 64, 6: 32}[field(descriptor, 61, 3)]
+    return matrices.in_shared(block, descriptor, swizzle, lines, size, row_bytes, transposed)
 
 
-def _numbers(raw, dtype):
-    if dtype == jnp.float4_e2m1fn:
-        raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(len(raw), -1)
-    if dtype == np.float32:
-        raw = np.ascontiguousarray(raw).view(np.uint32) & 0xFFFFE000
-    return np.ascontiguousarray(raw).view(dtype).astype(np.float64)
+def _enqueue(warp, operation):
+    """A thread's operations run late, and in order."""
+    require(np.count_nonzero(warp.mask) == 1, "several threads issue it")
+    warp.tensor_queue.append(operation)
+    warp.launch.later("tensor core", lambda: warp.tensor_queue.popleft()())
 
 
 def _scales(block, address, lines, first, count, dtype):
@@ -77,41 +65,41 @@ def _multiply(warp, instruction):
     """[9.7.16.10], with the instruction descriptors of [9.7.16.4.2]."""
     blocks, is_scaled = _group(warp, instruction), "block_scale" in instruction.parts
     sums, left, right, shape, *scales, adds = (warp.scalar(name.strip("[]")) for name in instruction.operands)
-    lines = _field(shape, 27, 2) << 7 if is_scaled else _field(shape, 24, 5) << 4
-    width, types = _field(shape, 17, 6) << 3, _TYPES[_option(instruction, "kind")]
-    left_type, right_type = types[_field(shape, 7, 3)], types[_field(shape, 10, 3)]
+    lines = field(shape, 27, 2) << 7 if is_scaled else field(shape, 24, 5) << 4
+    width, types = field(shape, 17, 6) << 3, _TYPES[_option(instruction, "kind")]
+    left_type, right_type = types[field(shape, 7, 3)], types[field(shape, 10, 3)]
     require(lines == 128 * len(blocks), f"{lines} lines are not modelled")
     require(0 < width <= 256 and width % (8 * len(blocks)) == 0, f"no instruction is {width} wide")
     if instruction.operands[1].startswith("["):  # CUTLASS is stricter here than the manual.
         require(width % (16 * len(blocks)) == 0, f"no instruction with A in tensor memory is {width} wide")
     require(not shape & (0x8700604F if is_scaled else 0xE080604F), "a reserved or unused bit of a descriptor is set")
-    require(is_scaled or _field(shape, 4, 2) == 1, "the sums are not float32")
+    require(is_scaled or field(shape, 4, 2) == 1, "the sums are not float32")
     size = np.dtype(right_type).itemsize
 
     def scaled(values, block, address, first):
         count = int(_option(instruction, "scale_vec")[0])
-        dtype = jnp.float8_e8m0fnu if _field(shape, 23, 1) else jnp.float8_e4m3fn
+        dtype = jnp.float8_e8m0fnu if field(shape, 23, 1) else jnp.float8_e4m3fn
         return values * _scales(block, address, len(values), first, count, dtype).repeat(values.shape[1] // count, 1)
 
     def run():
         halves = [
-            _matrix(warp, block, right, width // len(blocks), size, transposed=_field(shape, 16, 1)) for block in blocks
+            _matrix(warp, block, right, width // len(blocks), size, transposed=field(shape, 16, 1)) for block in blocks
         ]
         for block in blocks:
             if instruction.operands[1].startswith("["):
                 raw = np.ascontiguousarray(_columns(block, left, 8)).view(np.uint8)
             else:
-                raw = _matrix(warp, block, left, 128, size, transposed=_field(shape, 15, 1))
-            a, b = _numbers(raw, left_type), _numbers(np.concatenate(halves), right_type)
+                raw = _matrix(warp, block, left, 128, size, transposed=field(shape, 15, 1))
+            a, b = numbers(raw, left_type), numbers(np.concatenate(halves), right_type)
             if is_scaled:
                 a, b = (
-                    scaled(a, block, scales[0], _field(shape, 29, 2)),
-                    scaled(b, block, scales[1], _field(shape, 4, 2)),
+                    scaled(a, block, scales[0], field(shape, 29, 2)),
+                    scaled(b, block, scales[1], field(shape, 4, 2)),
                 )
             target = _columns(block, sums, width).view(np.float32)
             target[...] = a @ b.T + (target if adds & 1 else 0)
 
-    warp.tensor_queue.append(run)
+    _enqueue(warp, run)
 
 
 def _copy(warp, instruction):
@@ -125,14 +113,14 @@ def _copy(warp, instruction):
         for block in blocks:
             _columns(block, target, 4)[...] = np.tile(_matrix(warp, block, source, 32, 1, 16).view(np.uint32), (4, 1))
 
-    warp.tensor_queue.append(run)
+    _enqueue(warp, run)
 
 
 def _commit(warp, instruction):
     address, *mask = instruction.operands
-    address = int(warp.address(address)[0])
-    blocks = warp.block.named_by(warp.scalar(mask[0]) & 0xFFFF) if mask else [warp.block.owner(address)]
-    warp.tensor_queue.extend(lambda block=block: block.barrier(address).update(arrivals=1) for block in blocks)
+    address = warp.scalar_address(address)
+    for block in warp.cluster.named_by(warp.scalar(mask[0])) if mask else [warp.cluster.block(address >> RANK_SHIFT)]:
+        _enqueue(warp, lambda block=block: block.barrier(address).update(arrivals=1))
 
 
 def _places(warp, instruction, address, count):
@@ -143,23 +131,21 @@ def _places(warp, instruction, address, count):
     else:
         require("16x256b" in instruction.parts, "this shape is not modelled")
         lanes, columns = thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
-    addresses = warp.address(address)
-    require((addresses == addresses[0]).all(), "a warp's threads name different addresses in tensor memory")
-    lanes = lanes + (int(addresses[0]) >> 16)
-    require((lanes // 32 == warp.index % 4).all() or warp.lenient, "a warp reaches another warp's lanes")
-    return _columns(warp.block, int(addresses[0]), columns.max() + 1), (lanes % 32 + warp.index % 4 * 32, columns)
+    address = warp.scalar_address(address)
+    lanes = lanes + (address >> 16)
+    require((lanes // 32 == warp.index % 4).all() or warp.launch.lenient, "a warp reaches another warp's lanes")
+    return _columns(warp.block, address, columns.max() + 1), (lanes % 32 + warp.index % 4 * 32, columns)
 
 
 def _load(warp, instruction):
     names = elements(instruction.operands[0])
     memory, places = _places(warp, instruction, instruction.operands[1], len(names))
-    for name, values in zip(names, memory[places], strict=True):
-        warp.set(name, values.astype(np.uint64))
+    warp.registers.update(zip(names, memory[places], strict=True))
 
 
 def _store(warp, instruction):
     """It lands only when the warp waits for it."""
-    values = np.stack([warp.get(name) for name in elements(instruction.operands[1])]).astype(np.uint32)
+    values = np.array([warp.registers[name] for name in elements(instruction.operands[1])], np.uint32)
     warp.tensor_stores.append((*_places(warp, instruction, instruction.operands[0], len(values)), values))
 
 
@@ -170,7 +156,7 @@ def _wait_for_stores(warp, instruction):
 
 
 def _allocate(warp, instruction):
-    columns, address = warp.scalar(instruction.operands[1]), int(warp.address(instruction.operands[0])[0])
+    columns, address = warp.scalar(instruction.operands[1]), warp.scalar_address(instruction.operands[0])
     require(columns in (32, 64, 128, 256, 512), f"tensor memory cannot give {columns} columns")
     warp.block.tensor_memory = np.full((128, columns), 2**32 - 1, np.uint32)
     require(address % 2**RANK_SHIFT >= FIRST_SHARED, "the address of tensor memory is written outside shared memory")
@@ -181,5 +167,13 @@ def _free(warp, instruction):
     warp.block.tensor_memory = None
 
 
-ONE_THREAD = {"mma": _multiply, "cp": _copy, "commit": _commit}
-WHOLE_WARP = {"ld": _load, "st": _store, "wait::st": _wait_for_stores, "alloc": _allocate, "dealloc": _free}
+INSTRUCTIONS = {
+    "tcgen05.mma": _multiply,
+    "tcgen05.cp": _copy,
+    "tcgen05.commit": _commit,
+    "tcgen05.ld": _load,
+    "tcgen05.st": _store,
+    "tcgen05.wait::st": _wait_for_stores,
+    "tcgen05.alloc": _allocate,
+    "tcgen05.dealloc": _free,
+}
