@@ -116,10 +116,7 @@ class TuningTest(parameterized.TestCase):
         ("", "cannot be read"),
         ("\0\xff", "cannot be read"),
         ("[1]", "cannot be read"),
-        ('{"version": 1, "devices": {"a": 3}}', "cannot be read"),
-        (version_1(ENTRY | {"backend": "other"}), "cannot be read"),
-        (version_1(ENTRY | {"config": {"tile_z": 1}}), "tile_z"),
-        (version_1(ENTRY | {"config": {"tile_m": [1]}}), "cannot be read"),
+        ('{"version": 1, "devices": {"cpu cpu cores=1": 3}}', "cannot be read"),
     )
     def test_unreadable_file_gives_the_defaults_and_is_kept(self, content, message):
         self.file.write_bytes(content.encode("latin-1"))
@@ -128,6 +125,35 @@ class TuningTest(parameterized.TestCase):
         status, _, errors = run(*TUNE)
         self.assertEqual((status, self.file.read_bytes()), (1, content.encode("latin-1")))
         self.assertIn(message, errors)
+
+    @parameterized.parameters(
+        (ENTRY | {"backend": "other"}, "other"),
+        (ENTRY | {"config": {"tile_z": 1}}, "tile_z"),
+        (ENTRY | {"config": {"tile_m": [1]}}, "unhashable"),
+        ({"microseconds": 0.5}, "backend"),
+        (None, "TypeError"),
+    )
+    def test_unknown_entry_costs_only_itself_and_is_written_back(self, unknown, message):
+        problems = {KEY: [unknown, ENTRY | {"note": "by hand"}], "other problem": [unknown], "driver": 595}
+        content = {"version": 1, "owner": "ops", "devices": {"cpu cpu cores=1": problems, "a": 3}}
+        self.file.write_text(json.dumps(content))
+        with self.assertWarnsRegex(UserWarning, f"an entry for E=4 M=64.*{message}"):
+            self.assertEqual(chosen().config, XlaConfig(tile_m=24))
+            self.store(64)
+        written = json.loads(self.file.read_text())
+        entries = written["devices"]["cpu cpu cores=1"].pop(KEY)
+        self.assertCountEqual(entries, [unknown, ENTRY | {"config": {"tile_m": 64}, "microseconds": 1.0}])
+        del problems[KEY]
+        self.assertEqual(written, content)
+
+    @parameterized.parameters(
+        ("PALLAS_GEMM_TUNING_FILE", "~/a/tuning.json", "a"),
+        ("PALLAS_GEMM_CACHE_DIR", "~/a", "a"),
+        ("XDG_CACHE_HOME", "~/a", "a/pallas_gemm"),
+    )
+    def test_tilde_is_the_home_folder(self, variable, value, folder):
+        with mock.patch.dict(os.environ, {variable: value, "HOME": str(self.file.parent)}, clear=True):
+            self.assertEqual(tuning_cache.path(), self.file.parent / folder / "tuning.json")
 
     def test_impossible_config_gives_the_default(self):
         self.file.write_text(version_1(ENTRY | {"config": {"tile_m": -1}}))
@@ -141,7 +167,7 @@ class TuningTest(parameterized.TestCase):
     def test_writers_lose_no_entry(self):
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
             list(threads.map(self.store, range(1, 25)))
-        self.assertEqual(sum(map(len, tuning_cache.read().values())), 24)
+        self.assertEqual(len(tuning_cache.read(current_device())[1]), 24)
 
     def test_failed_write_keeps_the_old_file(self):
         self.file.write_text(version_1())

@@ -1,12 +1,14 @@
 """The file in which `pallas-gemm tune` keeps the fastest configs. docs/tuning.md describes its format."""
 
+import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 import pathlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from pallas_gemm._core import cache
@@ -16,7 +18,7 @@ from pallas_gemm.configs import Config
 
 VERSION = 1
 
-type Entries = dict[str, dict[str, list[dict[str, Any]]]]  # By device, then by problem; the fastest first.
+type Json = dict[str, Any]  # As it was read, so that what a later release has added is written back.
 
 
 class UnreadableCacheError(Exception):
@@ -24,7 +26,7 @@ class UnreadableCacheError(Exception):
 
 
 def path() -> pathlib.Path:
-    return pathlib.Path(os.environ.get("PALLAS_GEMM_TUNING_FILE") or cache.folder() / "tuning.json")
+    return cache.path_in("PALLAS_GEMM_TUNING_FILE", cache.folder() / "tuning.json")
 
 
 def _device_key(device: Device) -> str:
@@ -53,33 +55,44 @@ def _problem_key(problem: Problem) -> str:
     return " ".join(f"{name}={value}" for name, value in fields.items() if value)
 
 
-def _config(entry: dict[str, Any]) -> Config:
-    return {kind.backend: kind for kind in Config.__subclasses__()}[entry["backend"]](**entry["config"])
-
-
-def read() -> Entries:
+def _config(entry: Json) -> Config | str:
+    """Its config, or why this release can make none of it."""
     try:
-        content = json.loads(path().read_bytes())
+        config = {kind.backend: kind for kind in Config.__subclasses__()}[entry["backend"]](**entry["config"])
+        hash(config)
+    except (LookupError, TypeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return config
+
+
+def read(device: Device) -> tuple[Json, Json]:
+    """The whole file, and its part for this device. No entry is looked at."""
+    content: Json = {"version": VERSION, "devices": {}}
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            content = json.loads(path().read_bytes())
         if (version := content["version"]) != VERSION:
             raise UnreadableCacheError(f"has version {version!r}, and this pallas_gemm reads version {VERSION}")
-        for problems in content["devices"].values():
-            for entries in problems.values():
-                hash(tuple(map(_config, entries)))
-        return content["devices"]
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+        if not isinstance(problems := content["devices"].setdefault(_device_key(device), {}), dict):
+            raise TypeError(f"the entries of {_device_key(device)!r} are no JSON object")
+        return content, problems
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UnreadableCacheError(f"cannot be read ({type(error).__name__}: {error})") from error
 
 
+def _entries(problems: Json, problem: Problem) -> list[Json]:
+    entries = problems.get(_problem_key(problem), [])
+    return entries if isinstance(entries, list) else [entries]
+
+
 def warn(fault: str) -> None:
-    warnings.warn(f"the tuning cache {path()} {fault}; pallas_gemm uses its defaults", stacklevel=2)
+    warnings.warn(f"the tuning cache {path()} {fault}; pallas_gemm does without it", stacklevel=2)
 
 
 @functools.lru_cache(maxsize=1)
-def _read_once(identity: Any) -> Entries:
+def _read_once(device: Device, identity: Hashable) -> Json:
     try:
-        return read()
+        return read(device)[1]
     except UnreadableCacheError as error:
         warn(str(error))
         return {}
@@ -91,25 +104,38 @@ def fastest_first(problem: Problem, device: Device) -> list[Config]:
         status = path().stat()
     except OSError:
         return []
-    entries = _read_once((path(), status.st_ino, status.st_mtime_ns, status.st_size))
-    return [*map(_config, entries.get(_device_key(device), {}).get(_problem_key(problem), []))]
+    problems = _read_once(device, (path(), status.st_ino, status.st_mtime_ns, status.st_size))
+    configs = []
+    for config in map(_config, _entries(problems, problem)):
+        if isinstance(config, str):
+            warn(f"has an entry for {problem} that cannot be read ({config})")
+        else:
+            configs.append(config)
+    return configs
+
+
+def _time_of(entry: Json) -> float:
+    time = entry.get("microseconds") if isinstance(entry, dict) else None
+    return time if isinstance(time, int | float) else math.inf
 
 
 def store(problem: Problem, device: Device, microseconds: Mapping[Config, float]) -> None:
     """Other processes see the old file or the new one, and lose none of their own entries."""
     import filelock  # Only the command needs it.
 
+    timed = [
+        {"backend": config.backend, "config": dataclasses.asdict(config), "microseconds": round(time, 2)}
+        for config, time in sorted(microseconds.items(), key=lambda item: item[1])
+    ]
     target = path().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{target}.lock"):
-        devices = read()
-        devices.setdefault(_device_key(device), {})[_problem_key(problem)] = [
-            {"backend": config.backend, "config": dataclasses.asdict(config), "microseconds": round(time, 2)}
-            for config, time in sorted(microseconds.items(), key=lambda item: item[1])
-        ]
+        content, problems = read(device)
+        foreign = [entry for entry in _entries(problems, problem) if isinstance(_config(entry), str)]
+        problems[_problem_key(problem)] = sorted(timed + foreign, key=_time_of)
         draft = pathlib.Path(f"{target}.new")
         with draft.open("w") as file:
-            json.dump({"version": VERSION, "devices": devices}, file, indent=1)
+            json.dump(content, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)

@@ -9,7 +9,7 @@ from pallas_gemm._core.device import current_device
 from pallas_gemm._core.table import format_table
 from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm._formats import FORMATS
-from pallas_gemm.cli import _cases
+from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import Case
 from pallas_gemm.cli._search import Search
 
@@ -69,7 +69,7 @@ def main(arguments: argparse.Namespace) -> int:
     layouts = [arguments.layout] if arguments.layout else ["NK"] if arguments.w_format else ["KN", "NK"]
     rows = []
     try:
-        tuning_cache.read()  # Before any time is spent.
+        tuning_cache.read(current_device())  # Before any time is spent.
         for case in [_case(shape, arguments) for shape in arguments.shapes]:
             inputs = _cases.make_inputs(case)
             answer = _cases.float32_answer(inputs)
@@ -88,5 +88,5 @@ def main(arguments: argparse.Namespace) -> int:
     finally:
         if rows:
             print(format_table(["product", "layout", "default us", "tuned us", "config"], rows))
-            print(f"\nKept in {tuning_cache.path()}")
+            print(f"\nTimed by {_timing.method()}. Kept in {tuning_cache.path()}")
     return 0

@@ -18,7 +18,7 @@ _INSTALL_NVCC = "install the CUDA toolkit or the extra `cuda`, or name an nvcc i
 
 
 def _host_compiler() -> list[str] | None:
-    names = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
+    names = [os.path.expanduser(os.environ["CXX"])] if os.environ.get("CXX", "").strip() else ["c++", "g++", "clang++"]
     return next((words for words in map(shlex.split, names) if shutil.which(words[0])), None)
 
 
@@ -31,7 +31,8 @@ def _nvcc_paths() -> list[pathlib.Path]:
         from_pip = [f"{folder}/cu13" for folder in (packages and packages.submodule_search_locations) or ()]
         in_home = [f"{home}/bin/nvcc"] if (home := os.environ.get("CUDA_HOME")) else []
         names = [*in_home, "nvcc", *(f"{root}/bin/nvcc" for root in (*from_pip, "/usr/local/cuda"))]
-    return list(dict.fromkeys(pathlib.Path(path).resolve() for path in map(shutil.which, names) if path))
+    found = map(shutil.which, map(os.path.expanduser, names))
+    return list(dict.fromkeys(pathlib.Path(path).resolve() for path in found if path))
 
 
 def advice(arch: str) -> str:

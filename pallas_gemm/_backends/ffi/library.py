@@ -22,6 +22,7 @@ from pallas_gemm._core import cache
 
 _BUILD_SECONDS = 600
 _MESSAGE_LINES = 20
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,9 @@ def _obtain(arch: str) -> ctypes.CDLL:
         if library := _cached(path):  # Another process built it while this one waited.
             return library
         library, built = _build(arch, folder)
-        with contextlib.suppress(OSError), built.open("rb") as file:
+        with contextlib.suppress(OSError), built.open("ab", buffering=0) as file:
+            if not _is_sealed(content := built.read_bytes()):
+                file.write(hashlib.sha256(content).digest())
             os.fsync(file.fileno())
             built.replace(path)  # Others see the whole file or none, even where locks do not work.
         return library
@@ -123,10 +126,16 @@ def _compile(command: list[str]) -> None:
         raise _Unusable("\n".join([f"`{shlex.join(command)}` exited with {result.returncode}:", *message]))
 
 
+def _is_sealed(content: bytes) -> bool:
+    """A cached library ends with its own digest, which the loader ignores."""
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
 def _cached(path: pathlib.Path) -> ctypes.CDLL | None:
+    """The loader trusts a file: one that is cut short kills the process, and a changed byte may give wrong numbers."""
     try:
-        return _opened(path)
-    except _Unusable:
+        return _opened(path) if _is_sealed(path.read_bytes()) else None
+    except (OSError, _Unusable):
         return None
 
 
