@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm import cli
+from pallas_gemm.cli import _timing
 
 
 def run(*argv):
@@ -39,6 +40,31 @@ class CommandTest(parameterized.TestCase):
             status, _, errors = run()
         self.assertEqual(status, 1)
         self.assertIn("wrong result: dense", errors)
+
+    def with_a_profiler_that(self, behaves):
+        self.enterContext(mock.patch.object(_timing, "on_gpu", lambda: True))
+        self.enterContext(mock.patch.dict(_timing._clocks, clear=True))
+        self.enterContext(mock.patch.object(_timing, "_larger_than_l2", lambda: jax.numpy.ones((8, 8))))
+        self.enterContext(mock.patch.object(cli, "_one_of_each_kind", lambda: cli.SMALL_CASES[:2]))
+        if behaves == "raises":
+            self.enterContext(mock.patch.object(jax.profiler, "trace", side_effect=RuntimeError("already started")))
+        elif behaves == "stops":
+            outcomes = [[1.0] * _timing.ROUNDS, RuntimeError("recorded 0 of 9")]
+            self.enterContext(mock.patch.object(_timing, "_busy_times", side_effect=outcomes))
+        else:
+            self.enterContext(jax.default_device("cpu"))
+
+    @parameterized.parameters(
+        ("sees no kernel", "; wall clock time", "recorded 0 of 9"),
+        ("raises", "; wall clock time", "already started"),
+        ("stops", "flushed, then wall clock time", "recorded 0 of 9"),
+    )
+    def test_without_the_profiler_it_checks_and_names_its_clock(self, behaves, title, cause):
+        self.with_a_profiler_that(behaves)
+        status, table, errors = run()
+        self.assertEqual(status, 0)
+        self.assertContainsInOrder([title, "error", *(case.family for case in cli.SMALL_CASES[:2])], table)
+        self.assertEqual(errors.count(cause), 1)
 
     def test_bench_table(self):
         status, table, progress = run("bench")

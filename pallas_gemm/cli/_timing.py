@@ -3,6 +3,7 @@
 import functools
 import pathlib
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -13,13 +14,18 @@ import jax.numpy as jnp
 
 ROUNDS = 9
 
+_BUSY, _WALL = "GPU-busy time with the L2 cache flushed", "wall time"
+_FALLBACK = "wall clock time, because the GPU profiler failed"
+_clocks: dict[str, None] = {}  # Those that have timed a GPU in this process, in order.
+
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
 def method() -> str:
-    return f"{'GPU-busy time with the L2 cache flushed' if on_gpu() else 'wall time'}, median of {ROUNDS}"
+    """How the times were taken so far, or will be."""
+    return f"{', then '.join(_clocks) or (_BUSY if on_gpu() else _WALL)}, median of {ROUNDS}"
 
 
 def microseconds[Name](contestants: Mapping[Name, Callable[[], Any]]) -> dict[Name, float]:
@@ -27,8 +33,20 @@ def microseconds[Name](contestants: Mapping[Name, Callable[[], Any]]) -> dict[Na
     calls = list(contestants.values())
     for call in calls:
         call()
-    times = (_busy_times if on_gpu() else _wall_times)(calls * ROUNDS)
+    times = _gpu_times(calls * ROUNDS) if on_gpu() else _wall_times(calls * ROUNDS)
     return {name: statistics.median(times[index :: len(calls)]) for index, name in enumerate(contestants)}
+
+
+def _gpu_times(calls: list[Callable[[], Any]]) -> list[float]:
+    if _FALLBACK not in _clocks:
+        try:
+            times = _busy_times(calls)
+            _clocks[_BUSY] = None
+            return times
+        except RuntimeError as error:  # A fault of the calls themselves comes again below.
+            print(f"timing by the wall clock from here on, which counts the host too: {error}", file=sys.stderr)
+            _clocks[_FALLBACK] = None
+    return _wall_times(calls)
 
 
 def _wall_times(calls: list[Callable[[], Any]]) -> list[float]:
@@ -61,10 +79,10 @@ def _busy_times(calls: list[Callable[[], Any]]) -> list[float]:
             for call in calls:
                 flush_l2(_larger_than_l2()).block_until_ready()
                 call()
-        [path] = pathlib.Path(folder).glob("**/*.xplane.pb")
-        profile = jax.profiler.ProfileData.from_file(str(path))
+        profiles = [jax.profiler.ProfileData.from_file(str(path)) for path in pathlib.Path(folder).rglob("*.xplane.pb")]
     events = [
         (event.start_ns, event.duration_ns, "flush_l2" in str(dict(event.stats).get("hlo_module")))
+        for profile in profiles
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")
         for line in plane.lines
@@ -77,8 +95,8 @@ def _busy_times(calls: list[Callable[[], Any]]) -> list[float]:
             times.append(0.0)
         elif not is_flush and times:
             times[-1] += duration / 1e3
-    if len(times) != len(calls):
+    if (recorded := sum(map(bool, times))) != len(calls):
         raise RuntimeError(
-            f"the GPU profiler recorded {len(times)} of {len(calls)} calls; is another profiler running?"
+            f"the GPU profiler recorded {recorded} of {len(calls)} calls; CUPTI may be too old for this jax, or in use"
         )
     return times
