@@ -7,10 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax._src import state
 from jax._src.lib.triton import dialect as tt
-from jax._src.pallas.triton import lowering
+from jax._src.pallas.triton import gpu_info, lowering
 from jax.extend import core
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
+
+
+def introduce_gpu(name: str, capability: int) -> None:
+    """Pallas knows an NVIDIA GPU by its name, and raises for one such as "Orin". All it wants is the capability."""
+    arch = f"{capability // 10}.{capability % 10}"
+    info = gpu_info.GpuInfo(gpu_version=None, arch_name=arch, compute_capability=capability)
+    gpu_info.registry.setdefault(name, lambda: info)
+
 
 _native_p = core.Primitive("pallas_gemm_triton")
 _native_p.multiple_results = True

@@ -1,6 +1,7 @@
 """What dispatch knows about the device, real or simulated."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
@@ -48,12 +49,15 @@ simulated_arch = jax.make_user_context(None)
 
 
 def describe(device: Any) -> Device:
-    capability = getattr(device, "compute_capability", None)
-    if capability is None:
-        return Device(device.platform, device.platform, name=device.device_kind)
+    """Other makers' GPUs have a `compute_capability` too, which does not mean what NVIDIA's does."""
+    capability, name = str(getattr(device, "compute_capability", "")), device.device_kind
+    runtime = str(getattr(getattr(device, "client", None), "platform_version", "")).lower()
     if capability.startswith("gfx"):
-        return Device("rocm", capability.split(":")[0], device.core_count, name=device.device_kind)
-    return Device("cuda", "sm_" + capability.replace(".", ""), device.core_count, name=device.device_kind)
+        return Device("rocm", capability.split(":")[0], device.core_count, name=name)
+    is_cuda = device.platform in ("gpu", "cuda") and not re.search("oneapi|sycl|rocm", runtime)
+    if is_cuda and (version := re.fullmatch(r"(\d+)\.(\d)[a-z]?", capability)):
+        return Device("cuda", f"sm_{version[1]}{version[2]}", device.core_count, name=name)
+    return Device(device.platform, device.platform, name=name)
 
 
 def current_device() -> Device:

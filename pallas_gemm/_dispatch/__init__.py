@@ -82,19 +82,18 @@ def _why_unbuilt(name: str, device: Device) -> str | None:
 
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
     rejected = _unable_backends(problem, device)
-    if backend is None:
-        for backend in _backends_except(rejected):
-            if (reason := load_backend(backend).why_slow(problem, device) or _why_unbuilt(backend, device)) is None:
-                break
-            rejected[backend] = reason
-    elif reason := rejected.get(backend) or _why_unbuilt(backend, device):
+    if backend is not None and (reason := rejected.get(backend) or _why_unbuilt(backend, device)):
         raise UnsupportedError(f"backend {backend!r} cannot run {problem}: {reason}")
-    assert backend is not None  # "xla" takes everything.
-    chosen = load_backend(backend)
-    config = config or chosen.default_config(problem, device)
-    if fault := chosen.config_fault(problem, config, device):
-        raise ValueError(fault)
-    return Choice(backend, config, rejected)
+    for name in [backend] if backend else _backends_except(rejected):
+        candidate = load_backend(name)
+        if backend is None and (reason := candidate.why_slow(problem, device) or _why_unbuilt(name, device)):
+            rejected[name] = reason
+            continue
+        its_config = config or candidate.default_config(problem, device)
+        if not (fault := candidate.config_fault(problem, its_config, device)):
+            return Choice(name, its_config, rejected)
+        rejected[name] = f"its default config cannot work here ({fault})"
+    raise ValueError(fault)  # Only for a named backend, because "xla" takes everything.
 
 
 def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | None:
@@ -105,7 +104,7 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
             continue
         if fault := load_backend(config.backend).config_fault(problem, config, device):
             tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")
-            return None
+            continue
         slower = () if backend else _backends_except(unable)
         reasons = unable | dict.fromkeys(slower, f"tuning found {config.backend!r} faster")
         return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})

@@ -73,5 +73,5 @@ def run(
         warps=config.warps,
         stages=config.stages,
         name="pallas_gemm_triton_weight_gradient",
-        simulated=device.simulated,
+        device=device,
     )

@@ -46,7 +46,7 @@ def run(plan: Plan, arrays: Arrays) -> jax.Array:
         warps=config.warps,
         stages=config.stages,
         name="pallas_gemm_triton",
-        simulated=plan.device.simulated,
+        device=plan.device,
     ).astype(problem.out_dtype)
 
 

@@ -19,6 +19,9 @@ from jax.experimental.pallas import triton as pltriton
 from jax.extend import core
 from jax.interpreters import mlir
 
+from pallas_gemm._compat import triton_lowering
+from pallas_gemm._core.device import Device
+
 
 class Audit(NamedTuple):
     """Refs that the interpreter's loads and stores report to."""
@@ -62,13 +65,13 @@ def launch(
     warps: int,
     stages: int,
     name: str,
-    simulated: bool,
+    device: Device,
 ) -> jax.Array:
     """Runs `body(block, input refs, result's ref)` for each block. The inputs are a pytree."""
     leaves, tree = jax.tree.flatten(inputs)
     # Pallas takes no empty array, and the kernel reads nothing from one.
     leaves = [leaf if leaf.size else jnp.zeros((1,) * leaf.ndim, leaf.dtype) for leaf in leaves]
-    count = len(leaves)
+    count, simulated = len(leaves), device.simulated
 
     def kernel(*refs: Any) -> None:
         token = _audit.set(Audit(*refs[-2:]) if simulated else None)
@@ -79,6 +82,8 @@ def launch(
 
     kernel.__name__ = name
     if not simulated:
+        if device.capability:
+            triton_lowering.introduce_gpu(device.name, device.capability)
         params = pltriton.CompilerParams(num_warps=warps, num_stages=stages)
         call = pl.pallas_call(kernel, out, grid=(blocks,), compiler_params=params, name=name)
         # As for Mosaic: XLA must not update a slice of the result in place.
