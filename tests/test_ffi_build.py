@@ -27,6 +27,11 @@ print(pg.matmul(np.ones((1, 3), "float32"), np.ones((3, 2), "float32"), backend=
 """
 
 
+def halved(x, w):
+    """A product for which "ffi" is the default on a GPU."""
+    return pg.matmul(x, w, epilogue=lambda acc: 0.5 * acc)
+
+
 class BuildTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -59,8 +64,8 @@ class BuildTest(parameterized.TestCase):
         with self.assertRaises(pg.UnsupportedError) as caught:
             pg.matmul(x, w, backend="ffi")
         with pg.testing.simulate("sm_90"):
-            [entry] = pg.explain(pg.matmul, x, w)
-            self.assertNotIn("pallas_gemm_ffi", jax.jit(pg.matmul).lower(x, w).as_text())
+            [entry] = pg.explain(halved, x, w)
+            self.assertNotIn("pallas_gemm_ffi", jax.jit(halved).lower(x, w).as_text())
         self.assertNotEqual(entry.backend, "ffi")
         for phrase in phrases:
             self.assertIn(phrase, str(caught.exception))
@@ -82,7 +87,7 @@ class BuildTest(parameterized.TestCase):
         x, w = shaped(8, 3), shaped(3, 120)
         with pg.testing.simulate("sm_90"):
             with mock.patch.object(tuning_cache, "fastest_first", return_value=[FfiConfig()]) as tuned:
-                [entry] = pg.explain(pg.matmul, x, w)
+                [entry] = pg.explain(halved, x, w)
             self.assertIn("needs a C++ compiler", entry.rejected["ffi"])
             self.assertNotIn("ffi", [entry.backend, *_dispatch.tunable_backends(*tuned.call_args.args)])
 
@@ -116,11 +121,20 @@ class BuildTest(parameterized.TestCase):
         os.environ["CXX"] = str(self.folder / "absent")
         self.assertTrue(library._obtain("cpu").pallas_gemm_operations())
 
-    def test_damaged_file_is_built_again(self):
+    @parameterized.parameters(
+        lambda whole: b"",
+        lambda whole: b"rubbish",
+        lambda whole: whole[: len(whole) // 3],
+        lambda whole: whole[:-1],
+        lambda whole: whole[:8192] + bytes(4096) + whole[12288:],
+    )
+    def test_damaged_file_is_built_again_and_never_loaded(self, damage):
         self.cached.parent.mkdir(parents=True)
-        self.cached.write_bytes(b"rubbish")
+        self.cached.write_bytes(damage(self.real.read_bytes()))
         self.use_quick_compiler()
-        library._obtain("cpu")
+        with mock.patch.object(library, "_opened", wraps=library._opened) as opened:
+            library._obtain("cpu")
+        self.assertNotIn(mock.call(self.cached), opened.call_args_list)
         self.assertEqual(self.cached.read_bytes(), self.real.read_bytes())
 
     def test_cache_that_cannot_be_written(self):

@@ -21,6 +21,10 @@ def _explain(m, n, k, dtype=BF16, groups=16, **options):
     return entry
 
 
+def biased(x, w):
+    return pg.matmul(x, w, bias=w[0])
+
+
 class ChoiceTest(parameterized.TestCase):
     @parameterized.product(arch=["sm_90", "sm_100"], k=[1, 4, 7, 8])
     def test_default_for_the_rank_of_a_lora(self, arch, k):
@@ -48,8 +52,14 @@ class ChoiceTest(parameterized.TestCase):
     @parameterized.parameters((7, BF16, True), (8, BF16, False), (3, F32, True), (4, F32, False))
     def test_default_for_a_dense_product_only_if_k_is_unaligned(self, k, dtype, is_default):
         with pg.testing.simulate("sm_90"):
-            [entry] = pg.explain(pg.matmul, shaped(512, k, dtype=dtype), shaped(k, 4096, dtype=dtype))
+            [entry] = pg.explain(biased, shaped(512, k, dtype=dtype), shaped(k, 4096, dtype=dtype))
         self.assertEqual(entry.backend == "ffi", is_default)
+
+    @parameterized.parameters((16, 1, "xla"), (16, 7, "xla"), (8192, 2, "xla"), (8192, 7, "xla"), (8192, 1, "ffi"))
+    def test_bare_dense_product_builds_only_where_xla_is_slow(self, m, k, backend):
+        with pg.testing.simulate("sm_90"), mock.patch.object(library, "load", wraps=library.load) as load:
+            [entry] = pg.explain(pg.matmul, shaped(m, k), shaped(k, 4096))
+        self.assertEqual((entry.backend, load.called), (backend, backend == "ffi"))
 
     def test_other_devices_and_named_backends_build_nothing(self):
         with mock.patch.object(library, "load", side_effect=AssertionError("built")):
@@ -109,8 +119,15 @@ class ProgramTest(ProductTest):
     def test_default_call_in_a_simulation(self):
         x, w = self.random(20, 3), self.random(3, 64)
         with pg.testing.simulate("sm_90"):
-            self.assertIn("pallas_gemm_ffi", jax.jit(pg.matmul).lower(x, w).as_text())
-            self.assert_close(pg.matmul(x, w), oracle.dense(x, w))
+            self.assertIn("pallas_gemm_ffi", jax.jit(biased).lower(x, w).as_text())
+            self.assert_close(biased(x, w), oracle.dense(x, w) + oracle.wide(w[0]))
+
+    def test_strict_promotion(self):
+        x, w = self.random(5, 3), self.random(2, 3, 8)
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            result = self.grouped_matmul(x, w, [1, 4], bias=w[:, 0], epilogue=lambda acc: 2 * acc, fill=1)
+        owners = [0, 1, 1, 1, 1]
+        self.assert_close(result, 2 * (oracle.grouped(x, w, owners) + oracle.wide(w[owners, 0])))
 
     @parameterized.parameters(*range(20))
     def test_random_epilogue(self, seed):

@@ -49,6 +49,7 @@ class Problem:
     transpose_rhs: bool
     transpose_out: bool
     plane_splits: tuple[int, ...] = ()
+    has_bias: bool = False
     gating: Gating | None = None
     program: Program = IDENTITY
     operand_kinds: tuple[OperandKind, ...] = ()

@@ -108,6 +108,7 @@ def _problem(product: "Product", arrays: Arrays, batch: int) -> Problem:
         transpose_rhs=product.transpose_rhs,
         transpose_out=product.transpose_out,
         plane_splits=product.plane_splits,
+        has_bias=bool(arrays.bias),
         gating=product.gating,
         program=product.program,
         operand_kinds=product.operand_kinds,

@@ -3,6 +3,9 @@
 from pallas_gemm._backends.ffi.tiling import VECTOR_BYTES, why_no_strips
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem
+from pallas_gemm._epilogue.program import IDENTITY
+
+_LARGE_OUTER_PRODUCT = 2**22  # In elements. At K = 1, XLA writes its result at less than half the speed.
 
 
 def why_slow(problem: Problem, device: Device) -> str | None:
@@ -12,4 +15,7 @@ def why_slow(problem: Problem, device: Device) -> str | None:
         return f"{reason}, so tensor cores are as fast or faster, even with padding"
     if problem.groups is None and problem.k * problem.x_dtype.itemsize % VECTOR_BYTES == 0:
         return f"the product is dense, and rows of K are multiples of {VECTOR_BYTES} bytes, which need no padding"
+    is_bare = problem.groups is None and problem.program == IDENTITY and not problem.has_bias
+    if is_bare and not (problem.k == 1 and problem.out.size >= _LARGE_OUTER_PRODUCT):
+        return "XLA is as fast at a dense product with no bias or epilogue, and needs no build"
     return None
