@@ -10,10 +10,10 @@ from unittest import mock
 
 import jax
 from absl.testing import parameterized
+from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
 
 import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.ops import launch
-from pallas_gemm._compat import mosaic_lowering
 from tests.absent_gpu import CAN_COMPILE, compile_for_h100
 from tests.harness import shaped
 
@@ -75,7 +75,7 @@ class StartupTest(parameterized.TestCase):
     @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
     def test_ptxas_is_asked_its_version_once(self):
         compile_for_h100(pg.matmul, shaped(520, 520), shaped(520, 520))
-        asked = mosaic_lowering.mgpu_lib._mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
+        asked = mgpu_lib._mosaic_gpu_ext._get_ptxas_isa_version.cache_info()
         self.assertEqual(asked.misses, 1)
         self.assertGreater(asked.hits, 10)
 

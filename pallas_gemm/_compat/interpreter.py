@@ -1,8 +1,10 @@
-"""Adds rules of our own to Pallas's GPU interpreter, through its private modules."""
+"""Runs a kernel in Pallas's GPU interpreter, with rules of our own. Only a simulation imports this module."""
 
 import contextlib
 import dataclasses
 import functools
+import os
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,27 +12,13 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import state
+from jax._src.lib import xla_client
+from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic.interpret.utils import Access
-from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret, shared_memory
 from jax.experimental import io_callback
-from jax.extend import core
 
-_rule_p = core.Primitive("pallas_gemm_rule")
-_rule_p.multiple_results = True
-
-
-def modelled(rule: Callable[..., None], *args: Any) -> None:
-    """Has the interpreter call `rule(machine, *args)`. Refs arrive as handles for it, and scalars as ints."""
-    leaves, tree = jax.tree.flatten(args)
-    _rule_p.bind(*leaves, rule=rule, tree=tree)
-
-
-@_rule_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, rule: Any, tree: Any) -> Any:
-    refs = [index for index, aval in enumerate(avals) if isinstance(aval, state.AbstractRef)]
-    return (), {gpu_core._memory_effect, *map(state.WriteEffect, refs)}
+from pallas_gemm._compat.mosaic_lowering import native_p
 
 
 class Machine:
@@ -85,7 +73,7 @@ def _interpret(interpreter: Any, eqn: Any, token: Any, values: Callable[[], Any]
     @gpu_callbacks.fail_on_exception
     def call(token: Any, thread: Any, leaves: Any) -> Any:
         leaves = [np.asarray(leaf) if leaf.ndim else int(leaf) for leaf in leaves]
-        eqn.params["rule"](Machine(thread), *jax.tree.unflatten(eqn.params["tree"], leaves))
+        eqn.params["emit"](Machine(thread), *jax.tree.unflatten(eqn.params["tree"], leaves))
         return token
 
     return io_callback(call, gpu_callbacks.TOKEN_SHAPE_DTYPE, token, interpreter.thread, list(values())), []
@@ -98,17 +86,56 @@ def _free_if_drained(barrier: Any, free: Callable[[Any], None] = shared_memory.B
         raise RuntimeError("the kernel ends without waiting for a barrier's last phase")
 
 
-@functools.cache
-def _primitives() -> Any:
-    return types.SimpleNamespace(**vars(jaxpr_interpret.gpu_primitives) | {"inline_mgpu_p": _rule_p})
-
-
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
+def _our_rules() -> Iterator[None]:
     """The interpreter has no table of rules, so ours take the place of the one for `inline_mgpu`."""
+    primitives = types.SimpleNamespace(**vars(jaxpr_interpret.gpu_primitives) | {"inline_mgpu_p": native_p})
     with (
-        mock.patch.object(jaxpr_interpret, "gpu_primitives", _primitives()),
+        mock.patch.object(jaxpr_interpret, "gpu_primitives", primitives),
         mock.patch.object(jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p", _interpret),
         mock.patch.object(shared_memory.Barrier, "deallocate", _free_if_drained),
     ):
         yield
+
+
+@functools.cache
+def _interpreter_device() -> Any:
+    """A CPU device of our own, with a host thread for each thread of a cluster to block in.
+
+    The default one has a thread for each core, and on a small machine the interpreter deadlocks there.
+    """
+    with mock.patch.dict(os.environ, PJRT_NPROC="32"):
+        client: Any = xla_client.make_cpu_client(num_devices=1)
+    return client.local_devices()[0]
+
+
+class Interpreter:
+    """Runs one function that holds an interpreted kernel, and raises if the kernel has a race."""
+
+    _lock = threading.Lock()  # The interpreter's memory is global.
+
+    def __init__(self, function: Callable[..., jax.Array]) -> None:
+        self._function = jax.jit(function)
+        self._threads: dict[Any, Any] = {}
+        self._compiling = threading.Lock()
+
+    def __call__(self, *arrays: Any) -> np.ndarray:
+        own_threads = mock.patch.object(thread_map, "_run_jaxpr", self._run_thread)
+        with self._lock, jax.enable_x64(False), own_threads, _our_rules():
+            try:
+                result = np.asarray(self._function(*self._moved(arrays)))
+                if gpu_callbacks.get_races().races_found:  # jax 0.11 only prints a race.
+                    raise RuntimeError("the interpreter found a race in the kernel")
+            finally:
+                gpu_callbacks.reset_gpu_interpret_mode_state()
+        return result
+
+    def _moved(self, arrays: Any) -> Any:
+        return jax.device_put(jax.tree.map(np.asarray, arrays), _interpreter_device())
+
+    def _run_thread(self, jaxpr: Any, consts: Any, *args: Any) -> None:
+        consts, args = self._moved((consts, args))
+        with self._compiling, jax.enable_x64(False):  # Or each thread would compile the same program.
+            if jaxpr not in self._threads:
+                self._threads[jaxpr] = jax.jit(functools.partial(thread_map._run, jaxpr)).lower(consts, *args).compile()
+        jax.block_until_ready(self._threads[jaxpr](consts, *args))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax._src import state
 from jax._src.lib.triton import dialect as tt
 from jax._src.pallas.triton import gpu_info, lowering
+from jax.experimental import pallas as pl
 from jax.extend import core
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
@@ -35,7 +36,7 @@ def _native(emit: Callable[..., Any], *args: Any, result: jax.ShapeDtypeStruct |
 def _abstract_eval(*avals: Any, emit: Any, tree: Any, result: Any) -> Any:
     if result is None:
         return [], {state.WriteEffect(0)}
-    reads = {state.ReadEffect(0)} if isinstance(avals[0], state.AbstractRef) else set()
+    reads = {state.ReadEffect(0)} if isinstance(avals[0], jax.ref.AbstractRef) else set()
     return [jax.core.ShapedArray(result.shape, result.dtype)], reads
 
 
@@ -53,7 +54,7 @@ def _pointers(ref: Any, root: ir.Value, corner: Any, offsets: Any, tile: jax.Sha
     """
     shape, itemsize = tile.shape, tile.dtype.itemsize
     viewed_shape = (*ref.shape[:-1], ref.shape[-1] * ref.dtype.itemsize // itemsize)
-    strides = lowering.pallas_utils.strides_from_shape(viewed_shape)
+    strides = pl.strides_from_shape(viewed_shape)
 
     def scaled(index: ir.Value, stride: int, bits: int) -> ir.Value:
         # A masked tile may start before its array.

@@ -1,6 +1,6 @@
 """Launches a Triton kernel, on the device or in Pallas's interpreter.
 
-The interpreter cannot run the operations of `_jax_private_triton`, so each has a twin in plain Pallas, and asks
+The interpreter cannot run the operations of `triton_lowering`, so each has a twin in plain Pallas, and asks
 `audit()` which of the two to trace. The twins also record what a GPU would get wrong in silence.
 """
 

@@ -120,6 +120,8 @@ def launch(
     """
     out_types, out_tree = jax.tree.flatten((out, list(stand_ins)))
     leaves, tree = jax.tree.flatten(inputs)
+    # Copies that share a modelled TMA thread are ordered, which would hide races between them.
+    checks = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=1024) if simulated else None
 
     def call(*leaves: jax.Array) -> Any:
         token = _interpreting.set(simulated)
@@ -150,7 +152,7 @@ def launch(
                         unsafe_no_auto_barriers=True,
                         reduction_scratch_bytes=0,
                     ),
-                    interpret=mosaic_lowering.interpreter_params() if simulated else None,
+                    interpret=checks,
                 )(*leaves)
             return jax.tree.unflatten(out_tree, results)[0]
         finally:
@@ -159,5 +161,7 @@ def launch(
     if not simulated:
         # Without the barrier, XLA fails to compile a program that updates a slice of the result.
         return lax.optimization_barrier(call(*leaves))
+    from pallas_gemm._compat.interpreter import Interpreter  # Late, so that a real kernel does not depend on it.
+
     # A callback keeps the interpreter's ordered effects out of the caller's program.
-    return jax.pure_callback(mosaic_lowering.Interpreter(call), out, *leaves)
+    return jax.pure_callback(Interpreter(call), out, *leaves)

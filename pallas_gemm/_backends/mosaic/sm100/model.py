@@ -3,13 +3,17 @@
 A tensor core is an engine that runs one warp's products and copies in order, behind it (9.7.16.6.2).
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends.mosaic.sm100.shapes import ATOM_COLUMNS, LANES, Products, Side
-from pallas_gemm._compat.interpreter import Machine
+
+if TYPE_CHECKING:
+    from pallas_gemm._compat.interpreter import Machine
 
 _ALL = slice(None)
 

@@ -21,8 +21,7 @@ from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.ptx import Int, ptx_sm100
 from pallas_gemm._backends.mosaic.sm100 import model, tensor_core
 from pallas_gemm._backends.mosaic.sm100.shapes import Products, Rings
-from pallas_gemm._compat.interpreter import modelled
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._compat.mosaic_lowering import modelled, native
 
 
 class Barriers(NamedTuple):

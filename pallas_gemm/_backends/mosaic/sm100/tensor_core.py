@@ -15,8 +15,7 @@ from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int, ptx_sm100
 from pallas_gemm._backends.mosaic.sm100 import model
 from pallas_gemm._backends.mosaic.sm100.shapes import LANES, SLICE_BYTES, Products, Rings, Side
-from pallas_gemm._compat.interpreter import modelled
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._compat.mosaic_lowering import modelled, native
 
 _LANE = 2**16  # An address in tensor memory is a lane and a column.
 
