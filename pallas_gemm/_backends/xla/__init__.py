@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.xla.gradient import weight_gradient, why_no_weight_gradient
-from pallas_gemm._backends.xla.row_blocks import HEIGHTS, Blocks, dot_precision, height_for
+from pallas_gemm._backends.xla.row_blocks import HEIGHTS, Blocks, dot, height_for
 from pallas_gemm._core import grouping
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
@@ -44,14 +44,14 @@ def config_fault(problem: Problem, config: XlaConfig, device: Device) -> str | N
 
 def run(problem: Problem, arrays: Arrays, config: XlaConfig, device: Device) -> jax.Array:
     if problem.groups is not None:
-        return _grouped(problem, arrays, min(config.tile_m, problem.m))
+        return _grouped(problem, arrays, min(config.tile_m, problem.m), device)
     x = jax.tree.map(lambda leaf: leaf.reshape(problem.batch, problem.m, 1, leaf.shape[-1]), arrays.x)
     arrays = arrays._replace(x=x)
     if problem.w_dtype.itemsize > 1 or problem.experts == 1:
-        return _block(problem, arrays, first_row=0)
+        return _block(problem, arrays, 0, device)
 
     def entry(index: jax.Array) -> jax.Array:  # Widens one matrix of the weights at a time.
-        return _block(problem, jax.tree.map(lambda leaf: _take(leaf, index, 1, axis=0), arrays), first_row=0)[0]
+        return _block(problem, jax.tree.map(lambda leaf: _take(leaf, index, 1, axis=0), arrays), 0, device)[0]
 
     return lax.map(entry, jnp.arange(problem.batch))
 
@@ -64,31 +64,21 @@ def _operand_dtype(problem: Problem) -> np.dtype:
     return common_dtype(*dtypes)
 
 
-def _dot(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
-    """`[b, m, k]` times `[b or 1, ...]` weights, in float32."""
+def _product(problem: Problem, x: jax.Array, w: jax.Array, device: Device) -> jax.Array:
+    """`[b, m, planes, k]` times `[b or 1, ...]` weights, in float32."""
     w_axes = "nk" if problem.transpose_rhs else "kn"
     w, w_axes = (w[0], w_axes) if len(w) == 1 else (w, "b" + w_axes)
-    return jnp.einsum(
-        f"bmk,{w_axes}->bmn",
-        x,
-        w,
-        precision=dot_precision(problem.precision, x.dtype),
-        preferred_element_type=jnp.float32,
-    )
-
-
-def _product(problem: Problem, x: jax.Array, w: jax.Array) -> jax.Array:
+    n_axis, subscripts = w_axes.index("n"), f"bmk,{w_axes}->bmn"
     if not problem.plane_splits:
-        return _dot(problem, x[:, :, 0], w)
-    n_axis = 1 if problem.transpose_rhs else 2
+        return dot(subscripts, x[:, :, 0], w, problem.precision, device)
     parts = [
-        _dot(problem, x[:, :, plane], lax.slice_in_dim(w, start, end, axis=n_axis))
+        dot(subscripts, x[:, :, plane], lax.slice_in_dim(w, start, end, axis=n_axis), problem.precision, device)
         for plane, start, end in problem.planes
     ]
     return jnp.concatenate(parts, axis=-1)
 
 
-def _block(problem: Problem, arrays: Arrays, first_row: Any) -> jax.Array:
+def _block(problem: Problem, arrays: Arrays, first_row: Any, device: Device) -> jax.Array:
     """The finished result for `x [b, m, planes, k]`, with the other arrays already cut to those rows."""
 
     def gated(parts: Any) -> Any:
@@ -97,7 +87,7 @@ def _block(problem: Problem, arrays: Arrays, first_row: Any) -> jax.Array:
     x, *weights = (as_plain(operand, _operand_dtype(problem)) for operand in (arrays.x, *arrays.w))
     if problem.x_dtype.itemsize == problem.w_dtype.itemsize == 1:
         x = lax.optimization_barrier(x)  # Or XLA multiplies in FP8, and keeps short sums over all of K.
-    accumulators = gated([_product(problem, x, w) for w in weights])
+    accumulators = gated([_product(problem, x, w, device) for w in weights])
     if arrays.bias:
         biases = gated(arrays.bias)
         accumulators = [acc + bias.astype(jnp.float32) for acc, bias in zip(accumulators, biases, strict=True)]
@@ -121,7 +111,7 @@ def _take(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, start, size, axis)
 
 
-def _grouped(problem: Problem, arrays: Arrays, height: int) -> jax.Array:
+def _grouped(problem: Problem, arrays: Arrays, height: int, device: Device) -> jax.Array:
     assert arrays.groups is not None
     offsets, experts = grouping.resolve(arrays.groups, problem.m, problem.experts)
     blocks = Blocks.of(offsets[:-1], offsets[1:], experts, problem.m, height)
@@ -142,7 +132,7 @@ def _grouped(problem: Problem, arrays: Arrays, height: int) -> jax.Array:
             bias=jax.tree.map(of_expert, arrays.bias),
             operands=jax.tree.map(of_block, arrays.operands),
         )
-        result = _block(problem, block, first_row)
+        result = _block(problem, block, first_row, device)
         owned = lax.broadcast_in_dim(owned, result.shape, (row_axis,))
         result = jnp.where(owned, result, _take(out, first_row, height, row_axis))
         return lax.dynamic_update_slice_in_dim(out, result, first_row, row_axis)

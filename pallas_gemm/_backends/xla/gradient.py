@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.xla.row_blocks import Blocks, dot_precision, height_for
+from pallas_gemm._backends.xla.row_blocks import Blocks, dot, height_for
 from pallas_gemm._core import grouping
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
@@ -15,15 +15,10 @@ def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | Non
     return None
 
 
-def _outer_sum(problem: WeightGradient, left: jax.Array, right: jax.Array) -> jax.Array:
-    precision = dot_precision(problem.precision, problem.dtype)
-    return jnp.einsum("...mp,...mq->...pq", left, right, precision=precision, preferred_element_type=jnp.float32)
-
-
-def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array) -> jax.Array:
+def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
     """For experts that take equal shares of the rows in turn."""
-    shares = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
-    return _outer_sum(problem, *shares).astype(problem.out_dtype)
+    left, right = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
+    return dot("emp,emq->epq", left, right, problem.precision, device).astype(problem.out_dtype)
 
 
 def weight_gradient(
@@ -38,10 +33,10 @@ def weight_gradient(
     def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, sums, previous = carry
         expert, first_row, owned = blocks.block(index)
-        factors = (
+        own_left, own_right = (
             jnp.where(owned[:, None], lax.dynamic_slice_in_dim(each, first_row, height), 0) for each in (left, right)
         )
-        sums = jnp.where(expert == previous, sums, 0) + _outer_sum(problem, *factors)
+        sums = jnp.where(expert == previous, sums, 0) + dot("mp,mq->pq", own_left, own_right, problem.precision, device)
         return lax.dynamic_update_index_in_dim(out, sums.astype(out.dtype), expert, 0), sums, expert
 
     shape = problem.out.shape

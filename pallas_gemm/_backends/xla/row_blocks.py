@@ -1,13 +1,12 @@
-"""What the loops of the "xla" backend share: groups cut into blocks of one height."""
+"""What the "xla" product and weight gradient share: how they call a dot, and groups cut into blocks of one height."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import SKIPPED
 
 HEIGHTS = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -18,9 +17,14 @@ def height_for(m: int, groups: int) -> int:
     return next((rows for rows in HEIGHTS if rows >= m / (groups or 1)), HEIGHTS[-1])
 
 
-def dot_precision(precision: Any, dtype: np.dtype) -> Any:
-    """bfloat16 and float16 meet in float32, and must lose nothing there."""
-    return precision or (lax.Precision.HIGHEST if dtype == jnp.float32 else "default")
+def dot(subscripts: str, left: jax.Array, right: jax.Array, precision: lax.PrecisionLike, device: Device) -> jax.Array:
+    """An einsum of two operands of one type, with float32 sums."""
+    # bfloat16 and float16 meet in float32, and must lose nothing there.
+    precision = precision or (lax.Precision.HIGHEST if left.dtype == jnp.float32 else "default")
+    if device.platform == "cpu" or device.simulated:
+        # XLA folds neighbouring transposes into a bfloat16 dot, which a CPU then cannot run. Barriers do not stop it.
+        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
