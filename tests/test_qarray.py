@@ -112,6 +112,19 @@ class IndexingTest(parameterized.TestCase):
         with self.assertRaisesRegex(IndexError, "index: got"):
             jax.device_put(random((3, 4, 32), "mxfp4"))[index]
 
+    @parameterized.parameters((jnp.int32, 3), (jnp.int32, -4), (jnp.int32, [0, 7]), (jnp.uint8, 255))
+    def test_rejects_a_jax_index_out_of_range(self, dtype, index):
+        with self.assertRaisesRegex(IndexError, "expected -3 to 2"):
+            random((3, 4, 32), "mxfp4")[dtype(index)]
+
+    @parameterized.parameters("fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+    def test_a_traced_index_out_of_range_gives_nan(self, format):
+        q = pg.quantize(np.arange(3, dtype=np.float32)[:, None, None] * np.ones((4, 32), np.float32), format)
+        as_bytes = qarray.with_leaves(q, scales=q.scales.view(np.uint8)) if q.scales.itemsize == 1 else q
+        for each in (q, as_bytes):
+            picked = jax.jit(jax.vmap(lambda index, each=each: pg.dequantize(each[index])))(np.int32([-1, 1, 3, -4]))
+            np.testing.assert_allclose(picked[:, 0, 0], [2, 1, np.nan, np.nan], rtol=1e-6)
+
     def test_a_matrix_does_not_pass_for_an_empty_sequence(self):
         with self.assertRaisesRegex(TypeError, "no leading axis"):
             list(random((4, 32), "mxfp4"))

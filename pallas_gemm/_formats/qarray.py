@@ -85,18 +85,30 @@ class QArray:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Self:
-        """Indexes the axes before `[R, K]`."""
+        """Indexes the axes before `[R, K]`. An index out of range raises, or gives NaN if it is traced."""
         leading = self.shape[:-2]
         index = _leading_index(index, self.shape)
-        traced = any(isinstance(item, jax.core.Tracer) for item in index)
+        traced = any(map(_is_tracer, index))
 
         def take(leaf: Any) -> Any:
             return (jnp.asarray(leaf) if traced else leaf)[index]
 
+        def take_scales(leaf: Any) -> Any:
+            if not traced:
+                return leaf[index]
+            # A byte of all ones is NaN in both one-byte types of scale, which prepared words hold too.
+            nan = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else ~leaf.dtype.type(0)
+            return jnp.asarray(leaf).at[index].get(mode="fill", fill_value=nan)
+
         global_scale = self.global_scale
         if global_scale is not None and global_scale.ndim > 2:
             global_scale = take(jnp.broadcast_to(global_scale, leading + global_scale.shape[-2:]))
-        return self.tree_unflatten(self.format, (*jax.tree.map(take, self.tree_flatten()[0][:2]), global_scale))
+        scales = jax.tree.map(take_scales, self.tree_flatten()[0][1])
+        return self.tree_unflatten(self.format, (take(self.values), scales, global_scale))
+
+
+def _is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def _as_jax_keeps_it(scale: Any) -> Any:
@@ -118,8 +130,8 @@ def _leading_index(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
         axis += np.ndim(item) if is_mask else 1
         if item is Ellipsis or axis > len(shape) - 2:
             raise IndexError(f"index: got {index!r}, expected one of the axes before the last two of shape {shape}")
-        if not is_mask and isinstance(item, int | np.integer | np.ndarray):
-            size = shape[axis - 1]
+        if not is_mask and isinstance(item, int | np.integer | np.ndarray | jax.Array) and not _is_tracer(item):
+            size, item = shape[axis - 1], np.asarray(item)
             if np.any((item < -size) | (item >= size)):  # JAX would clamp it, and give another expert.
                 raise IndexError(f"index: got {item}, expected {-size} to {size - 1} on axis {axis - 1} of {shape}")
     return items
