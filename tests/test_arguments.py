@@ -9,6 +9,8 @@ from jax.experimental import checkify
 import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig, XlaConfig
 
+WIDE, WIDE_ROW = np.int64(2**32), np.arange(6) << 31
+
 
 def ones(*shape, dtype=jnp.bfloat16):
     return np.ones(shape, dtype)
@@ -49,6 +51,11 @@ class ArgumentsTest(parameterized.TestCase):
         (dense(epilogue="gelu"), TypeError, "epilogue: got str"),
         (dense(epilogue=lambda a, b: a), TypeError, "epilogue: got a function that fails"),
         (dense(epilogue=lambda a: (a, a)), TypeError, "epilogue: got a function that returns tuple"),
+        (dense(epilogue=lambda a: a * 1j), TypeError, "epilogue: got a function that returns complex64"),
+        (dense(epilogue=lambda a: a + 2**31), TypeError, "epilogue: got a function that fails.*overflow"),
+        (dense(epilogue=lambda a, c=WIDE: a + c), ValueError, "closes over.*4294967296.*wraps"),
+        (dense(epilogue=lambda a: jnp.where(a > 0, WIDE, a)), ValueError, "closes over.*4294967296.*wraps"),
+        (dense(epilogue=lambda a: a + WIDE_ROW), ValueError, "(?s)closes over array.*wraps"),
         (dense(epilogue=lambda a: a[None]), ValueError, r"epilogue: got.*\(1, 4, 6\), expected \(4, 6\)"),
         (dense(epilogue=pg.Epilogue(jnp.add, ones(4))), ValueError, r"operand 0: got shape \(4,\).*\(4, 6\)"),
         (
@@ -120,6 +127,25 @@ class ArgumentsTest(parameterized.TestCase):
     def test_unusual_elementwise_epilogue(self, epilogue):
         result = dense(epilogue=epilogue, out_dtype=jnp.float32)()
         np.testing.assert_allclose(result, np.broadcast_to(epilogue(jnp.full((4, 6), 8.0)), (4, 6)), rtol=1e-6)
+
+    @parameterized.parameters(2**31, -(2**40), 2**70, np.int64(3 << 32), np.uint64(2**63), (np.array(2**33),))
+    def test_a_wide_integer_does_not_wrap(self, wide):
+        row, x = np.full(6, wide), 0 * ones(4, 8)
+        calls = [
+            dense(x=x, epilogue=pg.Epilogue(jnp.add, wide)),
+            dense(x=x, epilogue=lambda acc: acc + float(wide)),
+            grouped(groups=[0, 0], fill=wide),
+        ]
+        if row.dtype != object:
+            calls += [dense(x=x, bias=row), grouped(x=x, epilogue=pg.Epilogue(jnp.add, pg.per_expert(row[:2])))]
+        for call in calls:
+            np.testing.assert_array_equal(call().astype(np.float32), np.float32(wide))
+
+    def test_wide_integers_in_moe_and_swiglu(self):
+        arrays = ones(1, 2), ones(1, 2, 2), ones(1, 2, 2), [[0]], ones(1, 1)
+        wide = pg.Epilogue(lambda acc, operand: acc + operand, 2**32)
+        self.assertEqual(pg.moe(*arrays, activation=wide, bias_in=np.full((1, 2), 2**32))[0, 0], 2.0**34)
+        self.assertEqual(dense(epilogue=pg.swiglu(limit=np.int64(2**32)))()[0, 0], 64)
 
     @parameterized.parameters(
         ([0, 3, 4], 2, None),

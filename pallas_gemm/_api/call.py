@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_gemm._api import epilogues
 from pallas_gemm._core import grouping
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, OperandKind
-from pallas_gemm._epilogue import Epilogue, Index, PerExpert, tracing
+from pallas_gemm._epilogue import Epilogue, Index, PerExpert
 from pallas_gemm._formats import FORMATS, qarray
 from pallas_gemm._primitives import array_types, derivatives
 from pallas_gemm._primitives.operation import launches
@@ -35,9 +36,8 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
     product = dataclasses.replace(product, gating=epilogue.gated)
     rows = inputs.x.shape[:-1] if inputs.groups is None else inputs.x.shape[:1]
     shape = (*rows, product.columns(inputs) // (2 if epilogue.gated else 1))
-    traced = _trace(epilogue, jax.core.ShapedArray(shape, jnp.float32))
-    tracing.check_elementwise(traced.jaxpr, shape)
-    program = tracing.to_program(traced.jaxpr, traced.consts)
+    is_traced = grouping.is_traced((inputs, epilogue.operands))
+    traced, program = epilogues.read(epilogue, shape, may_reuse=not is_traced)
     if epilogue.gated and product.plane_splits:
         program = "gate and up may come from different planes"
     if isinstance(program, str):
@@ -46,12 +46,12 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
             product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
         )
     product, operands = dataclasses.replace(product, program=program), (*epilogue.operands, *traced.consts)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((inputs, operands))):
+    if not (is_traced or grouping.is_traced(traced.consts)):
         return _compiled(product, inputs, operands)
     # A derivative may follow, and needs the jaxpr. No two of those are equal, so this way goes through no cache.
     product, arrays = _in_form(product, inputs, operands)
     if not (like := product.epilogue_type(arrays)).sharding.mesh.empty:
-        traced = _trace(epilogue, like)
+        traced = epilogues.retrace(epilogue, like)
     return _checked(dataclasses.replace(product, traced=TracedEpilogue.of(traced)), arrays)
 
 
@@ -65,24 +65,6 @@ def _checked(product: Product, arrays: Arrays) -> jax.Array:
         leaves, tree = jax.tree.flatten(arrays)
         launches(product, tree, list(map(jax.typeof, leaves)))
     return product(arrays)
-
-
-def _trace(epilogue: Epilogue, like: Any) -> Any:
-    dtypes = [jnp.float32] * (2 if epilogue.gated else 1)
-    for operand in epilogue.operands:
-        dtypes.append(jnp.int32 if isinstance(operand, Index) else jax.tree.leaves(operand)[0].dtype)
-    # A new lambda, or JAX would reuse an earlier trace of a function whose closure has since changed.
-    trace = jax.make_jaxpr(lambda *values: epilogue.fn(*values), return_shape=True)
-    try:
-        traced, result = trace(*(like.update(dtype=dtype) for dtype in dtypes))
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"epilogue: got a function that fails on {len(dtypes)} traced array(s) of shape {like.shape},"
-            f" expected one of the accumulator and the operands: {error}"
-        ) from error
-    if not isinstance(result, jax.ShapeDtypeStruct):
-        raise TypeError(f"epilogue: got a function that returns {type(result).__name__}, expected one array")
-    return traced
 
 
 def _kind(operand: Any) -> OperandKind:

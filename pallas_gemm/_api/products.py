@@ -4,13 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 from pallas_gemm import _dispatch
+from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import Inputs, evaluate
+from pallas_gemm._compat.jax_tracing import canonical_precision
 from pallas_gemm._core import checks, grouping
 from pallas_gemm._core.device import current_device
 from pallas_gemm._core.grouping import Groups
-from pallas_gemm._epilogue import Epilogue, Index, PerExpert
+from pallas_gemm._epilogue import Epilogue
 from pallas_gemm._formats.qarray import QArray, values_of
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.product import Product
@@ -49,13 +53,13 @@ def matmul(
     Returns:
       `[..., M, N]`, with N halved if the epilogue is gated.
     """
-    epilogue = _as_epilogue(epilogue)
+    epilogue = epilogues.as_epilogue("epilogue", epilogue)
     x, weights = _matrices(x, w, epilogue)
     if x.ndim < 2:
         raise ValueError(f"x: got shape {x.shape}, expected [..., M, K]")
     n = _columns(x, weights, [(), x.shape[:-2]], transpose_rhs, epilogue)
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts=None), groups=None, fill=None)
-    epilogue = _with_checked_operands(epilogue, _result_shape(x.shape[:-1], n, epilogue), experts=None)
+    epilogue = epilogues.with_checked_operands(epilogue, _result_shape(x.shape[:-1], n, epilogue), experts=None)
     product = _product(inputs, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
@@ -91,7 +95,7 @@ def grouped_matmul(
     Returns:
       `[M, N]`, with N halved if the epilogue is gated.
     """
-    epilogue = _as_epilogue(epilogue)
+    epilogue = epilogues.as_epilogue("epilogue", epilogue)
     x, weights = _matrices(x, w, epilogue)
     if x.ndim not in (2, 3):
         raise ValueError(f"x: got shape {x.shape}, expected [M, K], or [M, P, K] with plane_splits")
@@ -111,17 +115,9 @@ def grouped_matmul(
         returned = shape[::-1] if checks.flag("transpose_out", transpose_out) else shape
         checks.require_shape("fill", fill, [(), returned], "a scalar or the shape of the result")
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts), row_groups, fill)
-    epilogue = _with_checked_operands(epilogue, shape, experts)
+    epilogue = epilogues.with_checked_operands(epilogue, shape, experts)
     product = _product(inputs, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
-
-
-def _as_epilogue(epilogue: Any) -> Epilogue | None:
-    if epilogue is None or isinstance(epilogue, Epilogue):
-        return epilogue
-    if not callable(epilogue):
-        raise TypeError(f"epilogue: got {type(epilogue).__name__}, expected a function or a pg.Epilogue")
-    return Epilogue(epilogue)
 
 
 def _is_gated(epilogue: Epilogue | None) -> bool:
@@ -163,29 +159,6 @@ def _biases(bias: Any, epilogue: Epilogue | None, n: int, experts: int | None) -
     return parts
 
 
-def _with_checked_operands(epilogue: Epilogue | None, shape: Any, experts: int | None) -> Epilogue | None:
-    if epilogue is None:
-        return None
-
-    def checked(position: int, operand: Any) -> Any:
-        name = f"epilogue operand {position}"
-        if isinstance(operand, Index):
-            return operand
-        if not isinstance(operand, PerExpert):
-            operand = checks.array(name, operand)
-            checks.require_broadcast(name, operand.shape, shape)
-            return operand
-        if experts is None:
-            raise ValueError(f"{name}: got pg.per_expert, expected an array, since matmul has no experts")
-        array = checks.array(name, operand.array)
-        allowed: list[tuple[int, ...]] = [(experts,), (experts, 1), (experts, shape[-1])]
-        checks.require_shape(name, array, allowed, "a scalar or a row for each expert")
-        return PerExpert(array)
-
-    operands = [checked(position, operand) for position, operand in enumerate(epilogue.operands)]
-    return Epilogue(epilogue.fn, *operands, gated=epilogue.gated)
-
-
 def _product(
     inputs: Inputs,
     plane_splits: tuple[int, ...],
@@ -200,7 +173,7 @@ def _product(
     return Product(
         plane_splits=plane_splits,
         out_dtype=checks.out_dtype(out_dtype, *dtypes),
-        precision=checks.precision(precision, *dtypes),
+        precision=_precision(precision, *dtypes),
         transpose_rhs=bool(transpose_rhs),
         transpose_out=checks.flag("transpose_out", transpose_out),
         backend=_dispatch.requested_backend(backend, config),
@@ -208,6 +181,17 @@ def _product(
         device=current_device(),
         traced_groups=inputs.groups is not None and grouping.has_traced_bounds(inputs.groups),
     )
+
+
+def _precision(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> Any:
+    """The precision that `jnp.matmul` would use here, `jax.default_matmul_precision` included."""
+    try:
+        precision = canonical_precision(requested)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision: got {requested!r}, expected None, 'default', 'high', 'highest' or a jax.lax.Precision"
+        ) from None
+    return (precision or (lax.Precision.DEFAULT,) * 2) if np.float32 in (x_dtype.type, w_dtype.type) else None
 
 
 def _sharded(result: jax.Array, out_sharding: Any) -> jax.Array:

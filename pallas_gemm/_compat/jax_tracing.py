@@ -5,10 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, config, sharding_impls
+from jax._src import checkify, config, sharding_impls, util
+from jax._src.lax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
+
+trace_cache = util.cache  # Like jit's, its keys hold JAX's settings, and `jax.clear_caches` empties it.
+canonical_precision = lax.canonicalize_precision  # It reads `jax.default_matmul_precision`.
 
 
 def lower_untyped(

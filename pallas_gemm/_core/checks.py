@@ -1,5 +1,6 @@
 """Checks of single arguments. Each error names the argument, what came and what was expected."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_gemm._formats import qarray
 
@@ -15,16 +15,27 @@ _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float
 _FLOAT_NAMES = "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"
 
 
+@functools.cache
+def _is_real(dtype: np.dtype) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool))
+
+
+def would_wrap(value: np.ndarray) -> bool:
+    """Whether it holds integers that JAX's narrower type for them cannot."""
+    kept = jax.dtypes.canonicalize_dtype(value.dtype)
+    return value.dtype.kind in "iu" and kept != value.dtype and bool((value.astype(kept) != value).any())
+
+
 def array(name: str, value: Any) -> Any:
-    """A JAX or NumPy array of real numbers, in a type that JAX will keep."""
+    """A JAX or NumPy array of real numbers, in a type that JAX will keep. Integers too wide for it become floats."""
     if isinstance(value, bool | int | float | np.generic):
-        value = np.asarray(value)
+        value = np.asarray(value, float if isinstance(value, int) and value.bit_length() > 63 else None)
     if not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(f"{name}: got {type(value).__name__}, expected an array")
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+    if not _is_real(value.dtype):
         raise TypeError(f"{name}: got dtype {value.dtype}, expected real numbers")
     if isinstance(value, np.ndarray):
-        return value.astype(jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
+        return value.astype(np.float32 if would_wrap(value) else jax.dtypes.canonicalize_dtype(value.dtype), copy=False)
     return value
 
 
@@ -66,8 +77,8 @@ def flag(name: str, value: Any) -> bool:
 
 def common_dtype(*dtypes: np.dtype) -> np.dtype:
     """The type that holds all of `dtypes`; float8 and the bytes of a `QArray` have no vote."""
-    voters = [dtype for dtype in dtypes if dtype.itemsize > 1]
-    return np.dtype(jnp.result_type(*voters) if voters else jnp.bfloat16)
+    voters = {dtype for dtype in dtypes if dtype.itemsize > 1} or {np.dtype(jnp.bfloat16)}
+    return np.dtype(voters.pop() if len(voters) == 1 else jnp.float32)
 
 
 def one_of_dtypes(name: str, requested: Any, allowed: Sequence[np.dtype], expected: str) -> np.dtype:
@@ -84,20 +95,6 @@ def out_dtype(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> np.dtype:
     if requested is None:
         return common_dtype(x_dtype, w_dtype)
     return one_of_dtypes("out_dtype", requested, _FLOATS, _FLOAT_NAMES)
-
-
-def precision(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> Any:
-    """The precision that `jnp.matmul` would use here, `jax.default_matmul_precision` included."""
-    matters = jnp.float32 in (x_dtype, w_dtype)
-    if requested is None and not matters:
-        return None
-    try:
-        dot = jax.make_jaxpr(lambda a: lax.dot(a, a, precision=requested))(jax.ShapeDtypeStruct((1,), "float32"))
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"precision: got {requested!r}, expected None, 'default', 'high', 'highest' or a jax.lax.Precision"
-        ) from None
-    return (dot.eqns[0].params["precision"] or (lax.Precision.DEFAULT,) * 2) if matters else None
 
 
 def plane_splits(splits: Any, n: int) -> tuple[int, ...]:

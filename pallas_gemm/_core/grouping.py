@@ -51,7 +51,7 @@ def ids_as_int32(name: str, value: Any) -> Any:
 
 def _integers(name: str, value: Any, ndim: int | None) -> Any:
     if not isinstance(value, jax.Array):
-        value = jnp.asarray(value) if _is_traced(value) else np.asarray(value)
+        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if value.size == 0:
             value = value.astype(np.int32)
     if not jnp.issubdtype(value.dtype, jnp.integer):
@@ -71,11 +71,13 @@ def _ids(expert_ids: Any, count: int) -> Any:
     return expert_ids
 
 
-def _is_traced(tree: Any) -> bool:
+def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _saturate(values: Any) -> Any:
+    if values.dtype == np.int32:
+        return values
     limits = jnp.iinfo(values.dtype)
     if limits.max > _INT32_MAX:
         low, high = (values.dtype.type(bound) for bound in (max(limits.min, -_INT32_MAX), _INT32_MAX))
@@ -101,7 +103,7 @@ def as_int32(groups: Groups) -> Groups:
 
 
 def has_traced_bounds(groups: Groups) -> bool:
-    return _is_traced((groups.sizes, groups.offsets, groups.num_active))
+    return is_traced((groups.sizes, groups.offsets, groups.num_active))
 
 
 def check_values(groups: Groups, rows: int | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 type Gating = Literal["halves", "interleaved"]
 
@@ -63,7 +64,7 @@ class Epilogue:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Swiglu:
+class Swiglu:
     alpha: float
     limit: float | None
     up_shift: float
@@ -85,4 +86,9 @@ def swiglu(
     """
     if layout not in ("halves", "interleaved"):
         raise ValueError(f"layout: got {layout!r}, expected 'halves' or 'interleaved'")
-    return Epilogue(_Swiglu(alpha, limit, up_shift), gated=layout)
+    return Epilogue(Swiglu(_unwrapped(alpha), _unwrapped(limit), _unwrapped(up_shift)), gated=layout)
+
+
+def _unwrapped(number: Any) -> Any:
+    """JAX would wrap an integer that int32 cannot hold."""
+    return float(number) if isinstance(number, int | np.integer) else number

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_gemm._api import epilogues
 from pallas_gemm._core import checks, grouping
 from pallas_gemm._epilogue import ROW, Epilogue, Index, PerExpert
 from pallas_gemm._formats.qarray import QArray
@@ -29,13 +30,14 @@ def tokens(x: Any, expert_ids: Any, expert_weights: Any) -> tuple[jax.Array, jax
         expected = ", ".join(map(str, (*x.shape[:-1], "top_k")))
         raise ValueError(f"expert_ids: got shape {ids.shape}, expected ({expected}) for x of shape {x.shape}")
     checks.require_shape("expert_weights", weights, [ids.shape], "the shape of expert_ids")
-    return jnp.asarray(x), jnp.asarray(ids), jnp.asarray(weights)
+    return x, ids, weights
 
 
 def experts(
     x: jax.Array, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any, activation: Any, transpose_rhs: Any
 ) -> tuple[Layer, Layer]:
-    activation = _as_epilogue(activation)
+    activation = epilogues.as_epilogue("activation", activation)
+    _require_no_rows(activation)
     gated, hidden = activation is not None and activation.gated is not None, x.shape[-1]
     parts = checks.one_or_pair("w_in", w_in, gated, checks.matrix_operand)
     w_out, shape = checks.matrix_operand("w_out", w_out), parts[0].shape
@@ -53,25 +55,20 @@ def experts(
     checks.require_shape("w_out", w_out, [(count, *(width, hidden)[::step])], fitting)
     if bias_in is not None:
         biases = checks.one_or_pair("bias_in", bias_in, gated, checks.array)
+        bias_in = biases if len(biases) == 2 else biases[0]
         checks.require_shape("bias_in", biases[0], [(count, columns // len(biases))], fitting)
     if bias_out is not None:
         bias_out = checks.array("bias_out", bias_out)
         checks.require_shape("bias_out", bias_out, [(count, hidden)], f"for w_out of shape {w_out.shape}")
+    activation = epilogues.with_checked_operands(activation, (1, width), count)
     return Layer(parts if len(parts) == 2 else parts[0], bias_in, activation), Layer(w_out, bias_out, None)
 
 
-def _as_epilogue(activation: Any) -> Epilogue | None:
-    if activation is None:
-        return None
-    if not isinstance(activation, Epilogue):
-        if not callable(activation):
-            raise TypeError(f"activation: got {type(activation).__name__}, expected a function or a pg.Epilogue")
-        return Epilogue(activation)
-    for operand in activation.operands:
+def _require_no_rows(activation: Epilogue | None) -> None:
+    for operand in activation.operands if activation else ():
         shape = () if isinstance(operand, Index | PerExpert) else jnp.shape(operand)
         if operand is ROW or any(size != 1 for size in shape[:-1]):
             raise ValueError(
                 f"activation: got {'pg.ROW' if operand is ROW else f'an operand of shape {shape}'}, expected"
                 " operands that vary only by column or by expert, because rows are sorted by expert"
             )
-    return activation

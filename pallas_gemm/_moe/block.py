@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_gemm import _dispatch
+from pallas_gemm._api import epilogues
 from pallas_gemm._api.products import grouped_matmul
-from pallas_gemm._core import checks
+from pallas_gemm._core import checks, grouping
 from pallas_gemm._epilogue import Epilogue, swiglu
-from pallas_gemm._formats import format_named, qarray
+from pallas_gemm._epilogue.program import Program
+from pallas_gemm._formats import Format, format_named, qarray
 from pallas_gemm._moe import arguments, routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._moe.straight_through import on_quantized
@@ -56,8 +59,9 @@ def moe(
     x, expert_ids, expert_weights = arguments.tokens(x, expert_ids, expert_weights)
     first, second = arguments.experts(x, w_in, w_out, bias_in, bias_out, activation, transpose_rhs)
     format = None if quantize is None else format_named("quantize", quantize).by_row
+    width = second.w.shape[2 if transpose_rhs else 1]
     if format is not None:
-        for k in (x.shape[-1], second.w.shape[2 if transpose_rhs else 1]):
+        for k in (x.shape[-1], width):
             qarray.check_whole_blocks("quantize", (k,), format)
     backend = _dispatch.requested_backend(backend, None)
     dtypes = [qarray.values_of(operand).dtype for operand in (x, jax.tree.leaves(first.w)[0], second.w)]
@@ -65,7 +69,28 @@ def moe(
     out_dtype = checks.out_dtype(out_dtype, inner_dtype, checks.common_dtype(inner_dtype, *dtypes))
     if x.size == 0 or expert_ids.size == 0:
         return jnp.zeros_like(x, out_dtype)
+    run, tokens = _block, (x, expert_ids, expert_weights)
+    if (activation := first.epilogue) is None:
+        run = _compiled_block
+    elif not grouping.is_traced((tokens, first, second)):
+        # No derivative can follow, so the activation's program may stand for it, and is a key for jit.
+        traced, program = epilogues.read(activation, (expert_ids.size, width), may_reuse=True)
+        if isinstance(program, Program) and not grouping.is_traced(traced.consts):
+            flat = Epilogue(program, *activation.operands, *traced.consts, gated=activation.gated)
+            run, first = _compiled_block, first._replace(epilogue=flat)
+    return run(tokens, first, second, format, inner_dtype, out_dtype, bool(transpose_rhs), backend)
 
+
+def _block(
+    tokens: tuple[jax.Array, jax.Array, jax.Array],
+    first: arguments.Layer,
+    second: arguments.Layer,
+    format: Format | None,
+    inner_dtype: np.dtype,
+    out_dtype: np.dtype,
+    transpose_rhs: bool,
+    backend: str | None,
+) -> jax.Array:
     def of_part(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         routes = routing.route(ids, len(second.w), use_kernel=backend != "xla")
 
@@ -89,4 +114,7 @@ def moe(
             x = multiply(x, backend) if format is None else on_quantized(multiply, x, format, backend, inner_dtype)
         return routing.weighted_sum(x, weights, routes, out_dtype)
 
-    return map_over_parts(of_part, x, expert_ids, expert_weights)
+    return map_over_parts(of_part, *map(jnp.asarray, tokens))
+
+
+_compiled_block = jax.jit(_block, static_argnums=range(3, 8))

@@ -51,7 +51,7 @@ class Product(Operation):
         return dataclasses.replace(self, traced=None)
 
     def check(self, arrays: Arrays) -> None:
-        if self.traced_groups:
+        if arrays.groups is not None and self.traced_groups:
             grouping.check_traced(arrays.groups, arrays.x.shape[-3])
 
     def columns(self, arrays: Any) -> int:

@@ -36,7 +36,7 @@ class OuterSum(Operation):
         return dataclasses.replace(self, kept=(True, *self.kept))
 
     def check(self, arrays: Factors) -> None:
-        if self.traced_groups:
+        if arrays.groups is not None and self.traced_groups:
             grouping.check_traced(arrays.groups, arrays.left.shape[-2])
 
     def _lead(self, arrays: Factors) -> tuple[int, ...]:
@@ -93,7 +93,7 @@ class OuterSum(Operation):
 
         def on_backend() -> jax.Array:
             if is_dense and choice.backend == "xla":
-                return gradient.of_equal_groups(problem, left, right)
+                return gradient.of_equal_groups(problem, left, right, self.device)
             return _dispatch.load_gradient_backend(choice.backend).weight_gradient(
                 problem, left, right, groups, self.device
             )
