@@ -65,7 +65,9 @@ def quantized(kind):
 
     layer, x = nn.MoE(32, 32, 8, 2, activation_format="mxfp8", rngs=nnx.Rngs(0)), inputs((16,))[0]
     layer.quantize("nvfp4")
-    adapters = nn.MultiLoRA(32, 4, (8, 8), 3, b_initializer=nnx.initializers.normal(), rngs=nnx.Rngs(0))
+    adapters = nn.MultiLoRA(
+        32, 4, (8, 8), 3, scale=[1, 2, 0.5], b_initializer=nnx.initializers.normal(), rngs=nnx.Rngs(0)
+    )
     ids = np.arange(16) % 4 - 1
     specs = jax.tree.map(lambda leaf: P("b") if leaf.ndim == 3 else P(), layer)
 

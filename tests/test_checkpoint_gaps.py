@@ -89,7 +89,9 @@ class ExpertCountTest(files.FolderTestCase):
 
 
 class LostScalesTest(files.FolderTestCase):
-    @parameterized.parameters(("a.weight", "a.qscale_weight"), ("a.weight", "a.wscales"), ("a", "a_dequant_scale"))
+    @parameterized.parameters(
+        ("a.weight", "a.qscale_weight"), ("a.weight", "a.scaling_factor"), ("a", "a_dequant_scale")
+    )
     def test_unknown_name(self, name, scales):
         with self.assertRaisesRegex(ValueError, f"seems to have the scales .'{scales}'"):
             pg.load_weight(files.write_file(self.folder, {name: FLOAT8, scales: ONE}), name)
@@ -124,7 +126,9 @@ class LostScalesTest(files.FolderTestCase):
             pg.load_weight(self.folder, "a.weight")
 
     def test_scales_of_activations_and_of_neighbours_are_not_its_own(self):
-        others = dict.fromkeys(["a.input_scale", "a.k_scale", "a.bias", "a_2.weight_scale", "ab_scale"], ONE)
+        others = dict.fromkeys(
+            ["a.input_scale", "a.k_scale", "a.qscale_act", "a.bias", "a_2.weight_scale", "ab_scale"], ONE
+        )
         loaded = pg.load_weight(files.write_file(self.folder, {"a.weight": FLOAT8, **others}), "a.weight")
         np.testing.assert_array_equal(loaded, FLOAT8, strict=True)
 

@@ -47,7 +47,8 @@ _BEARS_ON_WEIGHT = re.compile(
     r"[._](_?weight([._].+)?|blocks|scales?|scale_inv|scale_weight|zeros?|zero_point|biases|qweight.*|qzeros|g_idx"
     r"|absmax|quant_map|quant_state.*|SCB|W_q|codes|codebooks|pre_quant_scale|svdquant_.+)"
 )
-_MAY_SCALE_WEIGHT = re.compile(r"(?!.*(input|output|act|\b(k|v|kv|q|prob)_scale))[._][^.]*scale[^.]*")
+# A looser guess, for float8 values that would otherwise load bare: any scale but those of activations.
+_MAY_SCALE_WEIGHT = re.compile(r"(?!.*[._](input|output|act|[kv]+_scale))[._][^.]*scal[^.]*", re.IGNORECASE)
 _FOREIGN_SUFFIXES = {
     ".qweight": "GPTQ or AWQ",
     ".weight.absmax": "bitsandbytes",

@@ -22,7 +22,6 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         kernel, bias = _weights.value_of(self.kernel), _weights.value_of(self.bias)
         transposed = _weights.is_transposed(self.kernel)
-        _weights.require_inputs("kernel", self.kernel, inputs.shape[-1])
         if self.dot_general is not lax.dot_general:
             if transposed:
                 raise ValueError("dot_general: got another function, expected the default for a kernel in nn.Quantized")
@@ -32,6 +31,8 @@ class Linear(nnx.Linear):
             inputs, _, bias = self.promote_dtype((inputs, None, bias), dtype=dtype)
         else:
             inputs, kernel, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
+        if inputs.ndim:
+            _weights.require_inputs("kernel", self.kernel, inputs.shape[-1])
         result = pg.matmul(
             inputs[None] if inputs.ndim == 1 else inputs,
             kernel,

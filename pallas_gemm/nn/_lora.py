@@ -96,8 +96,7 @@ class MultiLoRA(nnx.Module):
             shrunk = product(routing.spread(x, routes, use_kernel=True), a, routes.groups)
             planes = array_types.gathered(shrunk, -1).reshape(len(x), len(splits) + 1, rank)
             rows = product(planes, b, routes.groups, plane_splits=splits)
-            weights = scales.at[ids].get(mode="clip") if scales.ndim else jnp.full(ids.shape, scales)
-            return routing.weighted_sum(rows, weights, routes, dtype)
+            return routing.weighted_sum(rows, _of_rows(scales, ids), routes, dtype)
 
         return map_over_parts(of_part, x.astype(dtype), ids)
 
@@ -107,3 +106,10 @@ def _scales(scale: float | Sequence[float] | jax.Array, adapters: int) -> jax.Ar
     if scales.size != 1 and scales.shape != (adapters,):
         raise ValueError(f"scale: got shape {scales.shape}, expected a number, or ({adapters},): one for each adapter")
     return scales.squeeze()
+
+
+def _of_rows(scales: jax.Array, ids: jax.Array) -> jax.Array:
+    """It selects and sums, because JAX cannot tell how to shard a gather by sharded ids."""
+    if not scales.ndim:
+        return jnp.full(ids.shape, scales)
+    return jnp.where(jax.nn.one_hot(ids, len(scales), dtype=bool), scales[None, None], 0).sum(axis=-1)
