@@ -1,5 +1,6 @@
 """The operations of Triton that Pallas's lowering does not offer. They need JAX's private modules."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax._src import state
 from jax._src.lib.triton import dialect as tt
-from jax._src.pallas.triton import gpu_info, lowering
+from jax._src.pallas.triton import lowering
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
 from jax.extend import core
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
@@ -17,8 +19,8 @@ from jaxlib.mlir.dialects import arith, math
 def introduce_gpu(name: str, capability: int) -> None:
     """Pallas knows an NVIDIA GPU by its name, and raises for one such as "Orin". All it wants is the capability."""
     arch = f"{capability // 10}.{capability % 10}"
-    info = gpu_info.GpuInfo(gpu_version=None, arch_name=arch, compute_capability=capability)
-    gpu_info.registry.setdefault(name, lambda: info)
+    info = pltriton.GpuInfo(gpu_version=None, arch_name=arch, compute_capability=capability)
+    sys.modules[pltriton.GpuInfo.__module__].registry.setdefault(name, lambda: info)  # jax 0.12.1 moved the module.
 
 
 _native_p = core.Primitive("pallas_gemm_triton")
