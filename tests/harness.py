@@ -52,6 +52,16 @@ class ProductTest(parameterized.TestCase):
         self.rng = np.random.default_rng(0)
         self.gpu = self.enterContext((emulator_for if self.is_emulated else device_for)(self.backend))
 
+    def by_kernels(self, count, function, *args):
+        """Calls `function`, which must launch that many Mosaic kernels."""
+        if not self.is_emulated:
+            self.assertEqual(jax.jit(function).lower(*args).as_text().count("@mosaic_gpu"), count)
+            return jax.device_get(function(*args))
+        self.gpu.launched.clear()
+        result = jax.device_get(function(*args))
+        self.assertLen(self.gpu.launched, count)
+        return result
+
     def random(self, *shape, dtype=BF16, scale=1.0):
         """Values that bfloat16 holds exactly, and so does TensorFloat-32."""
         return (scale * self.rng.standard_normal(shape)).astype(BF16).astype(dtype)

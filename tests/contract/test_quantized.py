@@ -48,6 +48,18 @@ class QuantizedTest(ProductTest):
         result = self.grouped_matmul(x, w, np.int32(sizes), transpose_rhs=True, **options)
         self.assert_near(result, oracle.grouped(numbers(x), numbers(w).mT, owner, options.get("plane_splits", ())))
 
+    def check_decoded_exactly(self, w, dtype, config):
+        result = self.matmul(np.eye(w.shape[1], dtype=dtype), w, transpose_rhs=True, config=config)
+        self.assert_close(result, numbers(w).T, dtype)
+
+    def check_ends_of_e8m0(self, format):
+        w = pg.quantize(np.full((5, 32), 4, F32), format, scale_rounding="floor")
+        w = replaced(w, scales=np.uint8([[0], [1], [127], [200], [255]]))
+        x = np.eye(2, 32, dtype=BF16) * BF16(2.0**20)
+        result = self.matmul(x, w, transpose_rhs=True, out_dtype=F32)
+        self.assertTrue((result[:, 0] > 0).all() and np.isnan(result[:, 4]).all())
+        np.testing.assert_array_equal(result, (wide(x) @ dequantized(w).T).astype(F32))
+
 
 @on_every_backend
 class Quantized(QuantizedTest):
@@ -114,12 +126,7 @@ class Quantized(QuantizedTest):
 
     @parameterized.parameters("mxfp4", "mxfp8")
     def test_ends_of_e8m0(self, format):
-        w = pg.quantize(np.full((5, 32), 4, F32), format, scale_rounding="floor")
-        w = replaced(w, scales=np.uint8([[0], [1], [127], [200], [255]]))
-        x = np.eye(2, 32, dtype=BF16) * BF16(2.0**20)
-        result = self.matmul(x, w, transpose_rhs=True, out_dtype=F32)
-        self.assertTrue((result[:, 0] > 0).all() and np.isnan(result[:, 4]).all())
-        np.testing.assert_array_equal(result, (wide(x) @ dequantized(w).T).astype(F32))
+        self.check_ends_of_e8m0(format)
 
     def test_zero_blocks_and_values_just_over_448(self):
         x, w = self.random(4, 256, dtype=F32), self.random(136, 256, dtype=F32)
@@ -256,9 +263,7 @@ class HopperConfigTest(QuantizedTest):
     def test_each_instruction_decodes_exactly(self, dtype, config, kind):
         if not (ON_HOPPER or self.is_emulated):
             self.skipTest("the interpreter runs one twin for all of these")
-        w = self.operand(kind, 264, 544)
-        result = self.matmul(np.eye(544, dtype=dtype), w, transpose_rhs=True, config=config)
-        self.assert_close(result, numbers(w).T, dtype)
+        self.check_decoded_exactly(self.operand(kind, 264, 544), dtype, config)
 
     @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
     @parameterized.parameters(("bfloat16", "mxfp4", 100), ("bfloat16", "nvfp4", 3000), (*BLOCKWISE, 3000))

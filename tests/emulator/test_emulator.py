@@ -1,4 +1,4 @@
-"""Checks the emulator against products that JAX lowers, since that lowering is tested on Blackwell hardware."""
+"""Checks the emulator against products that JAX lowers, since that lowering is tested on hardware."""
 
 import functools
 
@@ -80,7 +80,7 @@ def in_atoms(scales):
 
 
 @pytest.mark.sampled(one_in=4)
-class EmulatorTest(parameterized.TestCase):
+class Tcgen05Test(parameterized.TestCase):
     @parameterized.parameters(
         {"dtype": "bfloat16"},
         {"dtype": "bfloat16", "blocks": 2, "swizzle": 64},
@@ -109,3 +109,51 @@ class EmulatorTest(parameterized.TestCase):
         with emulator_for("blackwell", lenient=True):
             result = np.asarray(product(*arrays, **options))
         np.testing.assert_allclose(result.reshape(-1, WIDTH), a @ b.T, rtol=1e-4, atol=1e-3)
+
+
+def hopper_product(a, b, *, swizzle, transposed, from_registers):
+    """With `transposed`, K is the first axis of both."""
+    tiled = plgpu.TilingTransform((8, swizzle // a.dtype.itemsize)), plgpu.SwizzleTransform(swizzle)
+
+    def body(a_source, b_source, out, a, b, loaded):
+        plgpu.copy_gmem_to_smem(a_source, a, loaded)
+        plgpu.copy_gmem_to_smem(b_source, b, loaded)
+        plgpu.barrier_wait(loaded)
+        left, right = (a.transpose((1, 0)), b) if transposed else (a, b.transpose((1, 0)))
+        if from_registers:
+            left = plgpu.load(a, layout=plgpu.Layout.WGMMA, optimized=False)
+
+        def multiply(sums):
+            plgpu.wgmma(sums, left, right)
+            return sums[...]
+
+        out[...] = pl.run_scoped(multiply, plgpu.ACC((LINES, 64), F32))
+
+    return plgpu.kernel(
+        body,
+        out_type=shaped(LINES, 64, dtype=F32),
+        scratch_types=[
+            *(plgpu.SMEM(x.shape, x.dtype, transforms=tiled) for x in (a, b)),
+            plgpu.Barrier(num_arrivals=2),
+        ],
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )(a, b)
+
+
+@pytest.mark.sampled(one_in=4)
+class WgmmaTest(parameterized.TestCase):
+    @parameterized.parameters(
+        {"dtype": "float16", "swizzle": 32},
+        {"dtype": "bfloat16", "swizzle": 64, "from_registers": True},
+        {"dtype": "bfloat16", "swizzle": 64, "transposed": True},
+        {"dtype": "bfloat16", "transposed": True},
+        {"dtype": "float32"},
+        {"dtype": "float8_e5m2", "swizzle": 64},
+    )
+    def test_product(self, dtype, swizzle=128, transposed=False, from_registers=False):
+        rng = np.random.default_rng(0)
+        a, b = (rng.integers(-4, 5, (lines, 128)) for lines in (LINES, 64))
+        arrays = [(each.T if transposed else each).astype(jnp.dtype(dtype)) for each in (a, b)]
+        with emulator_for("hopper"):
+            result = hopper_product(*arrays, swizzle=swizzle, transposed=transposed, from_registers=from_registers)
+            np.testing.assert_array_equal(result, a @ b.T)

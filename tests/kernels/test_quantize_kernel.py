@@ -8,7 +8,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from tests.absent_gpu import CAN_COMPILE, compile_for_h100
-from tests.harness import BF16, F16, F32, ON_HOPPER, shaped
+from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, also_emulated, shaped
 
 
 def quantize(array):
@@ -23,16 +23,21 @@ class QuantizeKernelTest(parameterized.TestCase):
         self.assertEqual(compiled.launches, ["custom-call"])
         self.assertEqual((compiled.temporary_bytes, compiled.spilled_bytes), (0, 0))
 
-    @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
-    @parameterized.parameters((BF16, (1000, 2880)), (F16, (3, 7, 48)), (F32, (333, 1024)))
+
+@also_emulated
+class ResultTest(ProductTest):
+    backend = "hopper"
+
+    @parameterized.parameters((BF16, (1000, 2880)), (BF16, (37, 336)), (F16, (3, 7, 48)), (F32, (333, 1024)))
     def test_same_bits_as_the_cpu(self, dtype, shape):
-        rng = np.random.default_rng(0)
+        if not (ON_HOPPER or self.is_emulated):
+            self.skipTest("the kernel has no twin for the interpreter")
+        rng = self.rng
         array = (rng.standard_normal(shape) * 4.0 ** rng.integers(-6, 6, (*shape[:-1], 1))).astype(dtype)
         rows = array.reshape(-1, shape[-1])
         rows[0], rows[1, 0], rows[2, 5], rows[3, -1], rows[4, 2] = 0, -0.0, np.nan, np.inf, 449
-        self.assertIn("mosaic_gpu", jax.jit(quantize).lower(array).as_text())
-        with jax.default_device("cpu"):
+        with jax.default_device("cpu"), pg.testing.simulate("sm_90"):  # A simulation leaves this to jax.numpy.
             expected = quantize(array)
-        actual = quantize(array)
+        actual = self.by_kernels(1, quantize, array)
         np.testing.assert_array_equal(actual.scales, expected.scales)
         np.testing.assert_array_equal(np.asarray(actual.values).astype(F32), np.asarray(expected.values).astype(F32))

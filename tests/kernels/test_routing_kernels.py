@@ -1,4 +1,4 @@
-"""The routing kernels: compiled for an absent GPU, and run against NumPy on a present one."""
+"""The routing kernels: compiled for an absent GPU, and run against NumPy on a present one or in the emulator."""
 
 import functools
 import unittest
@@ -12,7 +12,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm._moe import routing
 from tests.absent_gpu import CAN_COMPILE, compile_for, compile_for_h100, process_for
-from tests.harness import BF16, F32, ON_BLACKWELL, ON_HOPPER, shaped
+from tests.harness import BF16, F32, ON_BLACKWELL, ON_HOPPER, ProductTest, also_emulated, shaped
 
 
 def routed(tokens, ids, experts):
@@ -47,23 +47,25 @@ class MachineCodeTest(parameterized.TestCase):
             self.assertEqual(compiled.launches, ["custom-call"] * 4 + ["fusion"])
 
 
-@unittest.skipUnless(ON_HOPPER or ON_BLACKWELL, "needs a GPU of SM90 or later")
-class OnDeviceTest(parameterized.TestCase):
+@also_emulated
+class ResultTest(ProductTest):
     @parameterized.parameters(
         (1, 1, 1, 8, BF16),
         (33, 3, 5, 40, F32),
         (257, 1, 300, 48, jnp.float8_e4m3fn),
         (700, 3, 16, 2880, BF16),
+        (1100, 8, 3, 8, BF16),
         (9001, 7, 131, 16, np.uint8),
         (16384, 8, 128, 8, BF16),
     )
     def test_is_a_stable_sort(self, count, top_k, experts, width, dtype):
+        if not (count < 2000 if self.is_emulated else ON_HOPPER or ON_BLACKWELL):
+            self.skipTest("needs a GPU of SM90 or later")
         rng, run = np.random.default_rng(0), jax.jit(functools.partial(routed, experts=experts))
         tokens = rng.integers(0, 16, (count, width)).astype(dtype)
         for choices in (range(-2, experts + 2), [experts - 1], [-(2**31), 2**31 - 1]):
             ids = rng.choice(np.int32(choices), (count, top_k))
-            self.assertEqual(run.lower(tokens, ids).as_text().count("@mosaic_gpu"), 2)
-            routes, rows = jax.device_get(run(tokens, ids))
+            routes, rows = self.by_kernels(2, run, tokens, ids)
             keys = np.where((ids >= 0) & (ids < experts), ids, experts).ravel()
             order = np.argsort(keys, kind="stable")[: np.sum(keys < experts)]
             slot_of_row, row_of_slot = np.full((2, ids.size), ids.size)
@@ -73,6 +75,7 @@ class OnDeviceTest(parameterized.TestCase):
             np.testing.assert_array_equal(routes.row_of_slot.ravel(), row_of_slot)
             np.testing.assert_array_equal(rows[: len(order)], tokens[order // top_k])
 
+    @unittest.skipUnless(ON_HOPPER or ON_BLACKWELL, "needs a GPU of SM90 or later")
     def test_run_under_shard_map_and_give_way_under_vmap(self):
         ids = np.random.default_rng(0).integers(-1, 5, (2, 40, 2), np.int32)
         mesh, route = jax.make_mesh((1,), ("a",)), functools.partial(routing.route, experts=4, use_kernel=True)
