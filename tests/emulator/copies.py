@@ -73,7 +73,7 @@ def _copy_box(warp, instruction):
     launch, is_store = warp.launch, instruction.parts[5] == "global"
     shared, tensor = instruction.operands[1::-1] if is_store else instruction.operands[:2]
     tensor_map, *start = map(warp.scalar, elements(re.sub(r"[][{}]", "", tensor)))
-    tensor_map, address = launch.tensor_maps[tensor_map], warp.scalar_address(shared)
+    tensor_map, address = launch.spec.tensor_maps[tensor_map], warp.scalar_address(shared)
     start = [(each + 2**31) % 2**32 - 2**31 for each in reversed(start)]
     if is_store:
         warp.stores.add(functools.partial(tensor_map.store, launch.memory, start, warp.block, address))

@@ -23,7 +23,7 @@ _active = []
 
 class EmulatedGpu:
     def __init__(self, lenient):
-        self.launched = []  # The PTX of each launch, as it was compiled.
+        self.launched = []  # The kernel of each launch, as it was compiled.
         self.edit = str  # Changes a kernel's PTX before it runs.
         self._lenient = lenient
         # XLA's threads flush subnormals, which the decoders rely on. A thread takes that mode from its creator.
@@ -31,7 +31,7 @@ class EmulatedGpu:
         self.thread.submit(int).result()
 
     def run(self, kernel, out_types, arrays):
-        self.launched.append(kernel.ptx)
+        self.launched.append(kernel)
         launch = Launch(kernel._replace(ptx=self.edit(kernel.ptx)), self._lenient)
         return self.thread.submit(launch.run, [*map(np.asarray, arrays)], out_types).result()
 

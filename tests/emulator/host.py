@@ -23,6 +23,10 @@ class LaunchSpec(NamedTuple):
     shared_bytes: int
     parameters: list  # A pointer, or the tensor maps by their offsets.
 
+    @property
+    def tensor_maps(self):
+        return next((each for each in self.parameters if isinstance(each, dict)), {})
+
 
 def launch_spec(code):
     head, body = re.search(r"^define \S+ @(?!_mlir)(.*?)\n(.*?)\n\}", code, re.DOTALL | re.MULTILINE).groups()

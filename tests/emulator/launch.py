@@ -24,7 +24,6 @@ class Launch:
     def __init__(self, kernel, lenient=False):
         (self.program, self.decoded), self.spec, self.lenient = _parsed(kernel.ptx), kernel.spec, lenient
         self.parameters = dict(zip(self.program.parameters, self.spec.parameters, strict=True))
-        self.tensor_maps = next((each for each in self.spec.parameters if isinstance(each, dict)), {})
         self._random, self._events, self._time, self._numbers = random.Random(0), [], 0.0, itertools.count()
 
     def run(self, inputs, out_types):

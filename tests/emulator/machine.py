@@ -76,10 +76,15 @@ class GlobalMemory(_Memory):
         require(0 < number <= len(self._buffers), f"an access outside {self.name}")
         return self._buffers[number - 1]
 
+    @staticmethod
+    def offset(address):
+        """From the start of the nearest argument, so it may be negative."""
+        return address - (round(address / 2**_ARGUMENT_SHIFT) << _ARGUMENT_SHIFT)
+
     def around(self, address):
-        """The nearest argument, and the address's offset from it, which may be negative."""
-        number = round(address / 2**_ARGUMENT_SHIFT)
-        return self.region(number), address - (number << _ARGUMENT_SHIFT)
+        """The nearest argument, and the address's offset in it."""
+        offset = self.offset(address)
+        return self.region(address - offset >> _ARGUMENT_SHIFT), offset
 
 
 def _packed(array):

@@ -60,9 +60,10 @@ class MutationTest(QuantizedTest):
 
     def check_mutations(self, check, mutations):
         check()
+        ptx = self.gpu.launched[-1].ptx
         for name, mutate in mutations.items():
             with self.subTest(name):
-                self.assertTrue(mutate(self.gpu.launched[-1]) != self.gpu.launched[-1], "the PTX has no such text")
+                self.assertTrue(mutate(ptx) != ptx, "the PTX has no such text")
                 self.gpu.edit = mutate
                 self.assertRaises(AssertionError, check)
 

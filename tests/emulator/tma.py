@@ -65,7 +65,7 @@ class TensorMap:
         units[indices] = bytes([POISON] * 16)
 
     def load(self, memory, start, block, address, barrier):
-        require(memory.around(self.base)[1] >= 0, "a load's tensor starts before its argument, which can fault")
+        require(memory.offset(self.base) >= 0, "a load's tensor starts before its argument, which can fault")
         (tensor, part), box = self._in_global(memory, start), np.zeros(self.box, f"u{self.itemsize}")
         box[part] = tensor
         units, indices = self._in_shared(block, address)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import unittest
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,9 @@ from pallas_gemm._backends.mosaic.sm100 import backend, heuristics, limits
 from pallas_gemm._core.device import SIMULATED_DEVICES
 from pallas_gemm._core.problem import Problem
 from pallas_gemm.configs import BlackwellConfig
-from tests import absent_gpu
 from tests.contract.test_quantized import QuantizedTest
-from tests.emulator.blackwell import emulated
-from tests.emulator.launch import build
-from tests.harness import BF16, F32, ON_GPU, shaped
-
-_NEEDS_COMPILER = unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` group, and no GPU")
+from tests.emulator.machine import GlobalMemory
+from tests.harness import BF16, F32, shaped
 
 
 def product(x, w, sizes):
@@ -38,37 +33,34 @@ def overlaps(tensor_map):
     return any(stride * size > next_stride for (stride, size), (next_stride, _) in itertools.pairwise(axes))
 
 
-@_NEEDS_COMPILER
-class TensorMapTest(parameterized.TestCase):
-    def tensor_maps(self, function, *args):
-        maps = (
-            absent_gpu.process_for(100).submit(build, function, *args, shaped(4, dtype=jnp.int32)).result().tensor_maps
-        )
-        self.assertEqual({each.offset for each in maps}, {0})  # None starts before its array.
+class TensorMapTest(QuantizedTest):
+    backend, is_emulated = "blackwell", True
+
+    def tensor_maps(self, function, *shapes):
+        self.by_kernels(1, function, *(self.random(*shape) for shape in shapes), np.int32([3, 0, 9, 8]))
+        maps = self.gpu.launched[0].spec.tensor_maps.values()
+        self.assertEqual({GlobalMemory.offset(each.base) for each in maps}, {0})  # None starts before its array.
         return maps
 
     def test_a_small_product_has_only_dense_maps(self):
-        maps = self.tensor_maps(product, shaped(24, 64), shaped(4, 64, 256))
+        maps = self.tensor_maps(product, (24, 64), (4, 64, 256))
         self.assertIn(24 * 256, [math.prod(each.shape) for each in maps])
         self.assertEmpty([*filter(overlaps, maps)])
 
     def test_a_small_gradient_overlaps_only_arrays_of_128_kb(self):
-        maps = [*filter(overlaps, self.tensor_maps(gradient, shaped(40, 64), shaped(40, 128)))]
+        maps = [*filter(overlaps, self.tensor_maps(gradient, (40, 64), (40, 128)))]
         self.assertLen(maps, 2)
         for each in maps:  # The view has a first axis for each row of its array, and one more.
-            self.assertGreaterEqual((each.shape[0] - 1) * each.strides[0] * each.itemsize, 128 * 1024)
+            self.assertGreaterEqual((each.shape[0] - 1) * each.strides[0], 128 * 1024)
 
 
-@_NEEDS_COMPILER
 class PairWidthTest(QuantizedTest):
     """The emulator reads each instruction's width from its descriptor, and refuses one that CUTLASS would."""
 
-    __test__ = True
-    backend = "blackwell"
+    backend, is_emulated = "blackwell", True
 
     @parameterized.parameters(None, BlackwellConfig(tile_m=48, row_step=16, out_width=16))
     def test_short_groups_of_decoded_weights(self, config):
-        self.enterContext(emulated())
         self.check_grouped(
             self.operand("bfloat16", 56, 64), self.operand("mxfp4", 3, 264, 64), [41, 3, 12], config=config
         )
