@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax._src import state
 from jax._src.lib.triton import dialect as tt
 from jax._src.pallas.triton import lowering
@@ -27,26 +26,23 @@ _native_p = core.Primitive("pallas_gemm_triton")
 _native_p.multiple_results = True
 
 
-def _native(emit: Callable[..., Any], *args: Any, result: jax.ShapeDtypeStruct | None) -> Any:
-    """Calls `emit(context, *args)` when the kernel is lowered. Without a result, it writes to its ref."""
-    leaves, tree = jax.tree.flatten(args)
-    outputs = _native_p.bind(*leaves, emit=emit, tree=tree, result=result)
-    return outputs[0] if outputs else None
+def _native(emit: Callable[..., Any], *args: Any, result: Any) -> Any:
+    """Calls `emit(context, *args)` when the kernel is lowered. `result` is a pytree; if None, it writes to its ref."""
+    (leaves, tree), (results, result_tree) = jax.tree.flatten(args), jax.tree.flatten(result)
+    avals = tuple(jax.core.ShapedArray(each.shape, each.dtype) for each in results)
+    return jax.tree.unflatten(result_tree, _native_p.bind(*leaves, emit=emit, tree=tree, results=avals))
 
 
 @_native_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, emit: Any, tree: Any, result: Any) -> Any:
-    if result is None:
-        return [], {state.WriteEffect(0)}
-    reads = {state.ReadEffect(0)} if isinstance(avals[0], jax.ref.AbstractRef) else set()
-    return [jax.core.ShapedArray(result.shape, result.dtype)], reads
+def _abstract_eval(*avals: Any, emit: Any, tree: Any, results: Any) -> Any:
+    access = state.ReadEffect(0) if results else state.WriteEffect(0)
+    return results, {access} if isinstance(avals[0], jax.ref.AbstractRef) else set()
 
 
 @lowering.register_lowering(_native_p)
-def _lower(context: Any, *values: Any, emit: Any, tree: Any, result: Any) -> Any:
+def _lower(context: Any, *values: Any, emit: Any, tree: Any, results: Any) -> Any:
     leaves = map(lowering._ensure_ir_value, values, context.avals_in)
-    output = emit(context, *jax.tree.unflatten(tree, leaves))
-    return [] if result is None else [output]
+    return jax.tree.leaves(emit(context, *jax.tree.unflatten(tree, leaves)))
 
 
 def _pointers(ref: Any, root: ir.Value, corner: Any, offsets: Any, tile: jax.ShapeDtypeStruct) -> ir.Value:
@@ -108,13 +104,12 @@ def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> j
     def emit(_: Any, *values: ir.Value) -> ir.Value:
         return tt.dot(*values, input_precision=precision, max_num_imprecise_acc=short_terms)
 
-    return _native(emit, left, right, total, result=jax.ShapeDtypeStruct(total.shape, total.dtype))
+    return _native(emit, left, right, total, result=total)
 
 
 def fma(left: jax.Array, right: jax.Array, addend: jax.Array) -> jax.Array:
     """XLA does not fuse `left * right + addend` in a Triton kernel."""
-    result = jax.ShapeDtypeStruct(addend.shape, addend.dtype)
-    return _native(lambda _, *values: math.fma(*values), left, right, addend, result=result)
+    return _native(lambda _, *values: math.fma(*values), left, right, addend, result=addend)
 
 
 def library_function(name: str, values: jax.Array) -> jax.Array:
@@ -124,11 +119,13 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
         symbol = f"__nv_{name}f" if context.context.platform == "cuda" else f"__ocml_{name}_f32"
         return tt.extern_elementwise(values.type, [values], libname="", libpath="", symbol=symbol, pure=True)
 
-    return _native(emit, values, result=jax.ShapeDtypeStruct(values.shape, values.dtype))
+    return _native(emit, values, result=values)
 
 
-def running_max(values: jax.Array) -> jax.Array:
-    def emit(context: Any, values: ir.Value) -> ir.Value:
-        return lowering._associative_scan_lowering(jnp.maximum, context, values, (0,))[0]
+def scan[T](combine: Callable[[T, T], T], values: T) -> T:
+    """`lax.associative_scan` of a pytree of vectors."""
 
-    return _native(emit, values, result=jax.ShapeDtypeStruct(values.shape, values.dtype))
+    def emit(context: Any, values: T) -> list[ir.Value]:
+        return list(lowering._associative_scan_lowering(combine, context, values, (0,)))
+
+    return _native(emit, values, result=values)

@@ -13,24 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_gemm._core.grouping import SKIPPED, Groups, size_cap
+from pallas_gemm._core.grouping import SKIPPED, Groups
 from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.spans import Window, in_window
 
 LANES = 32
 _MANY_HEIGHTS = 8
 
 
-class Lanes(Protocol):
+class Lanes(Window, Protocol):
     """Integers with one value in each of 32 lanes, to look at 32 groups at once."""
 
-    def index(self) -> Any: ...
-    def load(self, ref: Any, indices: Any) -> Any: ...
     def prefetch(self, ref: Any) -> None: ...
-    def running_sum(self, values: Any) -> Any: ...
-    def running_max(self, values: Any) -> Any: ...
     def maximum(self, values: Any) -> Any: ...
-    def previous(self, values: Any, first: Any) -> Any: ...
-    def pick(self, values: Any, lane: Any) -> Any: ...
     def count(self, mask: Any) -> Any: ...
 
 
@@ -204,7 +199,8 @@ class Schedule:
 
             def take_window(window: Any, state: Any) -> Any:
                 turn, lower, edge = state
-                spans, edge = self._spans(window, edge, groups, lanes)
+                starts, rows, experts, edge = in_window(self.problem, groups, lanes, window, edge, self.fills)
+                spans = Span(starts, rows, experts, *self._cut(rows))
                 tiles = spans.row_tiles * self.column_tiles
                 if self.sort_groups:
                     rating = jnp.where(spans.expert == SKIPPED, 1, spans.height)
@@ -224,33 +220,6 @@ class Schedule:
 
         state = turn, jnp.int32(self.heights[-1])
         return (lax.while_loop(lambda state: state[1] > 0, sweep, state) if self.sort_groups else sweep(state))[0]
-
-    def _spans(self, window: Any, edge: Any, groups: Groups, lanes: Lanes) -> tuple["Span", Any]:
-        """32 spans of rows. Span 0 lies before the groups, span g + 1 is group g, and the last is the rest.
-
-        `edge` carries the sum of sizes so far and the last span's end. This is `_groups.resolve`, in lanes.
-        """
-        count, m = self.problem.groups, self.problem.m
-        assert count is not None
-        total, start = edge
-        group = window * LANES + lanes.index() - 1
-        is_group = (group >= 0) & (group < count)
-        entry = jnp.minimum(jnp.maximum(group, 0), count - 1)
-        if groups.offsets is None:
-            sizes = jnp.minimum(lanes.load(groups.sizes, entry), size_cap(m))
-            ends = total + lanes.running_sum(jnp.where(is_group, sizes, 0))
-            total = lanes.pick(ends, LANES - 1)
-        else:
-            ends = lanes.load(groups.offsets, jnp.minimum(group + 1, count))
-        ends = jnp.where(group >= count, m, jnp.minimum(jnp.maximum(lanes.running_max(ends), start), m))
-        starts = lanes.previous(ends, start)
-        experts = group if groups.expert_ids is None else lanes.load(groups.expert_ids, entry)
-        live = is_group & (experts >= 0) & (experts < self.problem.experts)
-        if groups.num_active is not None:
-            live &= group < lanes.load(groups.num_active, entry * 0)
-        rows = ends - starts if self.fills else jnp.where(live, ends - starts, 0)
-        spans = Span(starts, rows, jnp.where(live, experts, SKIPPED), *self._cut(rows))
-        return spans, (total, lanes.pick(ends, LANES - 1))
 
 
 class Span(NamedTuple):

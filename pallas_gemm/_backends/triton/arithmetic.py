@@ -9,6 +9,7 @@ from jax import lax
 
 from pallas_gemm._backends.triton.launch import audit
 from pallas_gemm._compat import triton_lowering
+from pallas_gemm._core.types import Scalar
 
 _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "erf": lax.erf,
@@ -34,5 +35,19 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
     return triton_lowering.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
 
 
+def _scan[T](combine: Callable[[T, T], T], values: T) -> T:
+    return triton_lowering.scan(combine, values) if audit() is None else lax.associative_scan(combine, values)
+
+
 def running_max(values: jax.Array) -> jax.Array:
-    return triton_lowering.running_max(values) if audit() is None else lax.cummax(values)
+    return _scan(jnp.maximum, values)
+
+
+def previous(values: jax.Array, first: Scalar) -> jax.Array:
+    """Triton cannot shift a tensor. But among values that never fall, the one before is the second largest so far."""
+
+    def two_largest(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:
+        second = jnp.maximum(jnp.minimum(left[0], right[0]), jnp.maximum(left[1], right[1]))
+        return [jnp.maximum(left[0], right[0]), second]
+
+    return _scan(two_largest, [values, jnp.full_like(values, first)])[1]

@@ -17,17 +17,8 @@ from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import WeightGradient
 from pallas_gemm._core.schedule import ceil_div, quotient
+from pallas_gemm._core.spans import by_expert
 from pallas_gemm.configs import TritonConfig
-
-
-def _spans_by_expert(problem: WeightGradient, groups: Groups) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """First rows and ends of spans, and where each expert's spans begin; None if expert e has span e alone."""
-    offsets, experts = grouping.resolve(groups, problem.m, problem.experts)
-    starts, ends = offsets[:-1], offsets[1:]
-    if groups.expert_ids is None and problem.groups >= problem.experts:
-        return starts, jnp.where(experts == grouping.SKIPPED, starts, ends), None
-    experts, starts, ends = lax.sort((experts, starts, ends))
-    return starts, ends, jnp.searchsorted(experts, jnp.arange(problem.experts + 1, dtype=jnp.int32)).astype(jnp.int32)
 
 
 def run(
@@ -41,7 +32,7 @@ def run(
         return Run(tile * size, size, length if length % size else None)
 
     def body(block: Any, refs: Any, out: Any) -> None:
-        left, right, (starts, ends, bounds) = refs
+        left, right, (ends, counts, bounds) = refs
         index = spread_over_chiplets(block, blocks, chiplets(device))
         expert, index = quotient(index, down * across), lax.rem(index, down * across)
         above = quotient(index, config.panel_m * across) * config.panel_m
@@ -50,13 +41,13 @@ def run(
         q = along(quotient(index, height), config.tile_n, problem.q)
 
         def add_span(span: Any, total: jax.Array) -> jax.Array:
-            start, end = load(starts, span), load(ends, span)
+            end, count = load(ends, span), load(counts, span)
 
             def add_step(step: Any, total: jax.Array) -> jax.Array:
-                rows = Run(start + step * config.tile_k, config.tile_k, end)
+                rows = Run(end - count + step * config.tile_k, config.tile_k, end)
                 return multiply_add(load(left, rows, p).T, load(right, rows, q), total, tf32=tf32)
 
-            return lax.fori_loop(0, ceil_div(end - start, config.tile_k), add_step, total)
+            return lax.fori_loop(0, ceil_div(count, config.tile_k), add_step, total)
 
         total = jnp.zeros((config.tile_m, config.tile_n), jnp.float32)
         if bounds is None:
@@ -67,7 +58,7 @@ def run(
 
     return launch(
         body,
-        (left, right, _spans_by_expert(problem, grouping.as_int32(groups))),
+        (left, right, by_expert(grouping.as_int32(groups), problem.m, problem.experts)),
         problem.out,
         blocks=blocks,
         warps=config.warps,

@@ -72,8 +72,14 @@ def _audited_positions(array: Any, window: _Window, strays: Any) -> jax.Array:
 
 def load(ref: Any, *index: Any, view: Any = None) -> jax.Array:
     """From `ref.view(view)`. The result has an axis for each `Run`, and zeros where that touches nothing."""
-    window = _window(index)
-    dtype = ref.dtype if view is None else view
+    return _load(ref, _window(index), ref.dtype if view is None else view)
+
+
+def gather(ref: Any, indices: jax.Array) -> jax.Array:
+    return _load(ref, _Window([jnp.int32(0)], [indices], None, indices.shape), ref.dtype)
+
+
+def _load(ref: Any, window: _Window, dtype: Any) -> jax.Array:
     if (records := audit()) is None:
         result = jax.ShapeDtypeStruct(window.shape, dtype)
         return triton_lowering.load(ref, window.corner, window.offsets, window.mask, result)

@@ -1,20 +1,25 @@
 """Finds the one tile of a block. The order of tiles is the shared schedule's, but no block is persistent."""
 
-from typing import Any
+import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.triton.arithmetic import running_max
-from pallas_gemm._backends.triton.memory import Run, load
-from pallas_gemm._core.grouping import SKIPPED, Groups, size_cap
+from pallas_gemm._backends.triton.arithmetic import previous, running_max
+from pallas_gemm._backends.triton.memory import gather
+from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import Schedule, Span, Tile, ceil_div, quotient
+from pallas_gemm._core.spans import Edge, in_window
+from pallas_gemm._core.types import Scalar
 
 _WIDEST_WINDOW = 1024  # Groups that a block looks at in one step.
 _CHIPLET_RUN = 32  # Neighbouring tiles that go to one chiplet.
 
+type _Search = tuple[Edge, jax.Array, list[jax.Array]]
 
-def spread_over_chiplets(block: Any, blocks: int, chiplets: int) -> Any:
+
+def spread_over_chiplets(block: Scalar, blocks: int, chiplets: int) -> Scalar:
     """The hardware deals blocks to chiplets in turn, and each has its own L2 cache. This gives each a run of tiles."""
     period = chiplets * _CHIPLET_RUN
     if chiplets == 1 or blocks < period:
@@ -24,7 +29,7 @@ def spread_over_chiplets(block: Any, blocks: int, chiplets: int) -> Any:
     return jnp.where(block < blocks - blocks % period, moved, block)
 
 
-def find_tile(schedule: Schedule, index: Any, groups: Groups | None) -> Tile:
+def find_tile(schedule: Schedule, index: Scalar, groups: Groups | None) -> Tile:
     """Tile `index`, which has no rows if the groups make fewer tiles. `groups` holds refs."""
     problem = schedule.problem
     if groups is None:
@@ -37,44 +42,39 @@ def find_tile(schedule: Schedule, index: Any, groups: Groups | None) -> Tile:
     return schedule.tile_in(jnp.where(rows > 0, index - above * schedule.column_tiles, 0), 0, span, 0)
 
 
-def _find_span(schedule: Schedule, row_tile: Any, groups: Groups) -> tuple[Any, Any, Any, Any]:
-    """The first row, rows and expert of the span that holds a row of tiles, and the rows of tiles above the span.
-
-    Span 0 lies before the groups, span g + 1 is group g, and the last is the rest. This is `_groups.resolve`.
-    """
-    problem = schedule.problem
-    count, m = problem.groups, problem.m
+def _find_span(schedule: Schedule, row_tile: Scalar, groups: Groups) -> list[jax.Array]:
+    """Returns the first row, rows and expert of the span that holds a row of tiles, and the rows of tiles above it."""
+    count = schedule.problem.groups
     assert count is not None
-    width = min(max(1 << (count + 1).bit_length(), 32), _WIDEST_WINDOW)
+    lanes = _Window(min(max(1 << (count + 1).bit_length(), 32), _WIDEST_WINDOW))
 
-    def search(window: Any, state: Any) -> Any:
-        total, edge, above, found = state
-        spans = Run(window * width, width)
-        group = spans.start - 1 + lax.iota(jnp.int32, width)
-
-        def entries(ref: Any, lag: int) -> Any:
-            return load(ref, Run(spans.start - lag, width, end=len(ref), first=0))
-
-        if groups.offsets is None:
-            sizes = jnp.minimum(entries(groups.sizes, 1), size_cap(m))
-            ends = total + jnp.cumsum(sizes)
-            starts, total = ends - sizes, total + sizes.sum()
-        else:
-            starts, ends = entries(groups.offsets, 1), entries(groups.offsets, 0)
-        starts = jnp.minimum(jnp.maximum(running_max(starts), edge), m)
-        ends = jnp.where(group == count, m, jnp.minimum(jnp.maximum(ends, starts), m))
-        experts = group if groups.expert_ids is None else entries(groups.expert_ids, 1)
-        live = (group >= 0) & (group < count) & (experts >= 0) & (experts < problem.experts)
-        if groups.num_active is not None:
-            live &= group < load(groups.num_active, 0)
-        rows = jnp.where(group <= count if schedule.fills else live, ends - starts, 0)
+    def search(window: Scalar, state: _Search) -> _Search:
+        edge, above, found = state
+        starts, rows, experts, edge = in_window(schedule.problem, groups, lanes, window, edge, schedule.fills)
         tiles = ceil_div(rows, schedule.tile_m)
         through = above + jnp.cumsum(tiles)
         here = (through - tiles <= row_tile) & (row_tile < through)
-        fields = starts, rows, jnp.where(live, experts, SKIPPED), through - tiles
-        found = tuple(old + jnp.where(here, field, 0).sum() for old, field in zip(found, fields, strict=True))
-        return total, ends.max(), through.max(), found
+        fields = starts, rows, experts, through - tiles
+        found = [old + jnp.where(here, field, 0).sum() for old, field in zip(found, fields, strict=True)]
+        return edge, through.max(), found
 
-    zero, windows = jnp.int32(0), ceil_div(count + 2, width)
-    state = zero, zero, zero, (zero,) * 4
+    zero, windows = jnp.int32(0), ceil_div(count + 2, lanes.width)
+    state = (zero, zero), zero, [zero] * 4
     return (search(0, state) if windows == 1 else lax.fori_loop(0, windows, search, state))[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Window:
+    """A `spans.Window` that is a tensor of the whole block."""
+
+    width: int
+    load = staticmethod(gather)
+    running_sum = staticmethod(jnp.cumsum)
+    running_max = staticmethod(running_max)
+    previous = staticmethod(previous)
+
+    def index(self) -> jax.Array:
+        return lax.iota(jnp.int32, self.width)
+
+    def pick(self, values: jax.Array, lane: Scalar) -> jax.Array:
+        return jnp.where(self.index() == lane, values, 0).sum()

@@ -32,6 +32,8 @@ def _scan(combine: Callable[[Int, Int], Int], values: Int) -> Int:
 
 
 class WarpLanes:
+    width = LANES
+
     def index(self) -> Any:
         return _on_lanes(_lane)
 
@@ -71,6 +73,8 @@ class WarpLanes:
 
 
 class VectorLanes:
+    width = LANES
+
     def index(self) -> Any:
         return lax.iota(jnp.int32, LANES)
 
