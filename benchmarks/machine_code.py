@@ -49,7 +49,8 @@ def _weight_gradient(*shape: int) -> Sample:
 
 
 def samples(capability: int) -> dict[str, Sample]:
-    fp8, halves, interleaved = {"x": "fp8_1x128", "w": "fp8_128x128"}, pg.swiglu(), pg.swiglu("interleaved")
+    fp8: dict[str, Any] = {"x": "fp8_1x128", "w": "fp8_128x128"}
+    halves, interleaved = pg.swiglu(), pg.swiglu("interleaved")
     large = functools.partial(_product, backend="hopper" if capability == 90 else "blackwell")
     skinny = functools.partial(_product, backend="skinny")
     x, ids, weights = _array("bfloat16", 64, 256), _array("int32", 64, 2), _array("float32", 64, 2)

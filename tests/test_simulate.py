@@ -1,5 +1,6 @@
 """The interpreter must notice a broken kernel, or its passing the others would mean little."""
 
+import dataclasses
 from unittest import mock
 
 import jax
@@ -9,12 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
+from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm.configs import HopperConfig
 from tests.harness import BF16
 
 
-def release_on_arrival(ring, slot, lane=0, wait=Ring.wait_until_full, release=Ring.release):
-    wait(ring, slot, lane)
+def release_on_arrival(ring, slot, turn=0, wait=Ring.wait_until_full, release=Ring.release):
+    wait(ring, slot, turn)
     if ring.slots == 2:
         release(ring, slot)
 
@@ -22,6 +24,10 @@ def release_on_arrival(ring, slot, lane=0, wait=Ring.wait_until_full, release=Ri
 def release_only_tiles(ring, slot, release=Ring.release):
     if ring.slots != 2:
         release(ring, slot)
+
+
+def with_two_buffers(*args, plan_of=Plan.of, **options):
+    return dataclasses.replace(plan_of(*args, **options), store_buffers=2)
 
 
 class SimulateTest(parameterized.TestCase):
@@ -51,7 +57,7 @@ class SimulateTest(parameterized.TestCase):
 
         with (
             mock.patch.object(plgpu, "wait_smem_to_gmem", wait_only_at_the_end),
-            mock.patch("pallas_gemm._backends.mosaic.sm90.plan.Plan.store_buffers", 2),
+            mock.patch.object(Plan, "of", with_two_buffers),
             self.assertRaisesRegex(Exception, "(?i)race"),
         ):
             self.product()

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Arrays, Problem, split_gate_and_up
+from pallas_gemm._core.problem import Arrays, Output, Problem, WeightGradient, split_gate_and_up
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._formats.qarray import QArray, with_leaves
 
@@ -26,6 +26,13 @@ def why_not(problem: Problem) -> str | None:
     if problem.w_dtype.itemsize > 1 and common_dtype(problem.x_dtype, problem.w_dtype) != problem.w_dtype:
         return f"w is {problem.w_dtype}, which cannot hold the {problem.x_dtype} of x"
     return why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0)
+
+
+def why_not_transposed(problem: WeightGradient) -> str | None:
+    """For the kernels whose tensor cores read both factors as they lie."""
+    if problem.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the factors of the gradient are {problem.dtype}, and it transposes only bfloat16 and float16"
+    return why_too_long(problem.m, problem.groups) or why_not(problem.as_product)
 
 
 def why_too_long(*axes: int) -> str | None:
@@ -95,12 +102,12 @@ def _as_operand(array: jax.Array) -> jax.Array:
     return array.astype(jnp.int32) if array.dtype == jnp.bool else array
 
 
-def stores_by_tma(problem: Problem, columns: int) -> bool:
+def stores_by_tma(output: Output, columns: int) -> bool:
     """TMA needs aligned rows, and can stop short in a box's `columns` only at the array's edge."""
-    unit = ALIGNMENT_BYTES // problem.out_dtype.itemsize
-    if problem.transpose_out:
-        return problem.m % unit == 0
-    return problem.out_n % unit == 0 and all(end % columns == 0 for *_, end in problem.planes[:-1])
+    unit = ALIGNMENT_BYTES // output.dtype.itemsize
+    if output.is_transposed:
+        return output.m % unit == 0
+    return output.n % unit == 0 and all(end % columns == 0 for end in output.plane_ends[:-1])
 
 
 def gate_and_up_are_interleaved(problem: Problem, weights: Sequence[Any]) -> bool:

@@ -119,11 +119,11 @@ class Interpreter:
         self._threads: dict[Any, Any] = {}
         self._compiling = threading.Lock()
 
-    def __call__(self, *arrays: Any) -> np.ndarray:
+    def __call__(self, *arrays: Any) -> Any:
         own_threads = mock.patch.object(thread_map, "_run_jaxpr", self._run_thread)
         with self._lock, jax.enable_x64(False), own_threads, _our_rules():
             try:
-                result = np.asarray(self._function(*self._moved(arrays)))
+                result = jax.tree.map(np.asarray, self._function(*self._moved(arrays)))
                 if gpu_callbacks.get_races().races_found:  # jax 0.11 only prints a race.
                     raise RuntimeError("the interpreter found a race in the kernel")
             finally:

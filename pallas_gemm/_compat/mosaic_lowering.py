@@ -43,7 +43,7 @@ class Lowering:
         return self._context.launch_ctx._get_tma_desc(ref, (view,) if view else (), None, box, swizzle, None)
 
 
-def native(emit: Callable[..., Any], *args: Any, results: Any = (), writes: Sequence[Any] = ()) -> Any:
+def native(emit: Callable[..., Any], *args: Any, results: Any = None, writes: Sequence[Any] = ()) -> Any:
     """Calls `emit(lowering, *args)` when the kernel is lowered, like `plgpu.inline_mgpu`.
 
     Unlike it, this also passes barriers. `args` and `results` are pytrees; refs arrive as memrefs, and

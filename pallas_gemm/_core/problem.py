@@ -1,6 +1,7 @@
 """A product in the one form that backends see: its static description and its arrays."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._core.grouping import Groups
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._epilogue.program import IDENTITY, Program
 from pallas_gemm._formats import Format
@@ -26,8 +26,26 @@ class Arrays(NamedTuple):
     w: tuple[Any, ...]  # [experts, k, n] or [experts, n, k]; two of half the width for a (gate, up) pair.
     bias: tuple[Any, ...]  # Side arrays led by the expert: none, one, or a pair.
     operands: tuple[Any, ...]  # The epilogue's side arrays; None in the place of an index.
-    groups: Groups | None  # Of int32.
+    groups: Any  # `Groups` of int32, or None. A weight gradient has the spans of its experts' rows here.
     fill: Any  # A side array laid out like the result, or None.
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """An array that a kernel writes. Its program takes the sums, and then the epilogue's operands."""
+
+    program: Program
+    dtype: np.dtype
+    batch: int
+    m: int
+    n: int
+    is_transposed: bool
+    plane_ends: tuple[int, ...]
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        matrix = (self.n, self.m) if self.is_transposed else (self.m, self.n)
+        return jax.ShapeDtypeStruct((self.batch, *matrix), self.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,11 +78,20 @@ class Problem:
         return self.n // 2 if self.gating else self.n
 
     @property
-    def out(self) -> jax.ShapeDtypeStruct:
-        matrix = (self.out_n, self.m) if self.transpose_out else (self.m, self.out_n)
-        return jax.ShapeDtypeStruct((self.batch, *matrix), self.out_dtype)
+    def mean_rows(self) -> int:
+        """Those of a group, or all of a batch entry's."""
+        return max(-(-self.m // (self.groups or 1)), 1)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Output, ...]:
+        ends = tuple(end for *_, end in self.planes)
+        return (Output(self.program, self.out_dtype, self.batch, self.m, self.out_n, self.transpose_out, ends),)
 
     @property
+    def out(self) -> jax.ShapeDtypeStruct:
+        return self.outputs[0].type
+
+    @functools.cached_property
     def planes(self) -> list[tuple[int, int, int]]:
         """The planes that have columns, each as (plane, first column, end) of the result."""
         bounds = itertools.pairwise((0, *self.plane_splits, self.out_n))
@@ -100,6 +127,24 @@ class WeightGradient:
     @property
     def out(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.experts, self.p, self.q), self.out_dtype)
+
+    @property
+    def as_product(self) -> Problem:
+        """The batched product with the same result, whose K is the rows of a mean expert."""
+        return Problem(
+            batch=self.experts,
+            m=self.p,
+            n=self.q,
+            k=-(-self.m // self.experts),
+            experts=self.experts,
+            groups=None,
+            x_dtype=self.dtype,
+            w_dtype=self.dtype,
+            out_dtype=self.out_dtype,
+            precision=None,
+            transpose_rhs=False,
+            transpose_out=False,
+        )
 
     def __str__(self) -> str:
         return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"

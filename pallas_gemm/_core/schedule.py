@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_gemm._core.grouping import SKIPPED, Groups
 from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.spans import Window, in_window
+from pallas_gemm._core.types import Scalar
 
 LANES = 32
 _MANY_HEIGHTS = 8
@@ -30,16 +30,22 @@ class Lanes(Window, Protocol):
 
 
 class Tile(NamedTuple):
-    """One block's share of the result."""
+    """One CTA's share of the result, and of K."""
 
-    batch: Any
-    expert: Any  # SKIPPED if the rows only take `fill`.
-    row: Any  # Within the batch entry.
-    rows: Any  # 0 where the block only keeps its partner company.
-    plane: Any
-    column: Any  # Of the result; it may lie before `column_start` by less than the alignment.
-    column_start: Any  # The block writes only the columns from `column_start` to `column_end`.
-    column_end: Any
+    batch: Scalar
+    expert: Scalar  # It is SKIPPED if the rows only take `fill`.
+    row: Scalar  # It counts within the batch entry.
+    rows: Scalar  # It is 0 where the CTA only keeps its partner company.
+    plane: Scalar
+    column: Scalar  # It may lie before `column_start` by less than the alignment.
+    column_start: Scalar  # The CTA writes only the result's columns from `column_start` to `column_end`.
+    column_end: Scalar
+    first_step: Scalar = 0
+    steps: Scalar = 0
+
+    def step(self, index: Scalar) -> Scalar:
+        """The tile's step `index`, counted within all of K."""
+        return index if isinstance(self.first_step, int) and not self.first_step else index + self.first_step
 
 
 def ceil_div(count: Any, size: Any) -> Any:
@@ -59,7 +65,7 @@ def quotient(count: Any, size: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """Clusters of `cluster_m` by `cluster_n` blocks are dealt tiles in turn."""
+    """Clusters of `cluster_m` by `cluster_n` CTAs are dealt tiles in turn."""
 
     problem: Problem
     tile_m: int
@@ -94,7 +100,7 @@ class Schedule:
             row_tiles = min(problem.m, row_tiles + problem.groups + 1)
         return problem.batch * row_tiles * self.column_tiles
 
-    @property
+    @functools.cached_property
     def heights(self) -> list[int]:
         """Every height that a tile can have, in rising order."""
         if self.problem.groups is not None:
@@ -107,8 +113,8 @@ class Schedule:
             are_rare = self.problem.m >= self.problem.groups * tallest * self.cluster_m
             return heights[max(low - 1, 0) :] if are_rare else heights
         row_tiles, height = self._cut(self.problem.m)
-        starts = np.arange(max(row_tiles - 1, 0) * self.cluster_m, row_tiles * self.cluster_m) * height
-        last_rows = np.clip(self.problem.m - starts, 1, height).tolist()
+        starts = (tile * height for tile in range(max(row_tiles - 1, 0) * self.cluster_m, row_tiles * self.cluster_m))
+        last_rows = (min(max(self.problem.m - start, 1), height) for start in starts)
         return sorted({height, *(min(round_up(rows, self.row_step), height) for rows in last_rows)})
 
     def height_index(self, tile: Tile) -> Any:
@@ -116,14 +122,14 @@ class Schedule:
         return sum((jnp.int32(tile.rows > height) for height in self.heights[:-1]), jnp.int32(0))
 
     def _cut(self, rows: Any) -> tuple[Any, Any]:
-        """How many clusters' tiles lie along `rows`, and how tall a block's tile is."""
+        """How many clusters' tiles lie along `rows`, and how tall a CTA's tile is."""
         minimum, maximum = (min, max) if isinstance(rows, int) else (jnp.minimum, jnp.maximum)
         row_tiles = ceil_div(rows, self.tile_m * self.cluster_m)
         even_share = ceil_div(rows, maximum(row_tiles, 1) * self.cluster_m)
         return row_tiles, minimum(round_up(even_share, self.row_step), self.tile_m)
 
     def _ranks(self, rank: Any) -> tuple[Any, Any]:
-        """A block's place in its cluster, along M and along N."""
+        """A CTA's place in its cluster, along M and along N."""
         if 1 in (self.cluster_m, self.cluster_n):
             return (rank if self.cluster_m > 1 else 0), (rank if self.cluster_n > 1 else 0)
         return rank & 1, rank >> 1
@@ -160,7 +166,7 @@ class Schedule:
         groups: Groups | None,
         lanes: Lanes,
     ) -> C:
-        """Folds `visit` over the tiles of block `rank` of one cluster. `groups` holds refs."""
+        """Folds `visit` over the tiles of CTA `rank` of one cluster. `groups` holds refs."""
 
         def take_turns(turn: "_Turn", total: Any, tile_at: Callable[[Any], Tile]) -> "_Turn":
             # The deal reverses in each round, so that whoever got the tallest tile next gets the shortest.

@@ -12,11 +12,11 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.mosaic.gradient import plans
-from pallas_gemm._backends.mosaic.gradient.factors import Factors
-from pallas_gemm._backends.mosaic.sm90 import gradient_kernel as hopper_kernel
+from pallas_gemm._backends.mosaic.loaders import factors
+from pallas_gemm._backends.mosaic.sm90 import heuristics
+from pallas_gemm._backends.mosaic.sm90 import kernel as hopper_kernel
 from pallas_gemm._backends.mosaic.sm100 import gradient_kernel as blackwell_kernel
-from pallas_gemm._backends.mosaic.sm100 import limits
+from pallas_gemm._backends.mosaic.sm100 import gradient_plan, limits
 from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
 from pallas_gemm._core.problem import WeightGradient
 from tests import absent_gpu, oracle
@@ -40,10 +40,8 @@ class TileTest(ProductTest):
         owner, groups = oracle.row_experts(_ROWS, _EXPERTS, **_ROUTING), pg.Groups.from_offsets(*_ROUTING.values())
         left, right = (self.random(_ROWS, width, dtype=problem.dtype) for width in (problem.p, problem.q))
         left[owner < 0] = right[owner < 0] = np.nan
-        factors = jax.jit(functools.partial(Factors.of, experts=_EXPERTS, device=device))(left, right, groups)
-        self.assert_close(
-            run(plan, factors, device), oracle.outer_sums(left, right, owner, _EXPERTS), problem.out_dtype
-        )
+        arrays = jax.jit(functools.partial(factors.as_arrays, experts=_EXPERTS, device=device))(left, right, groups)
+        self.assert_close(run(plan, arrays, device), oracle.outer_sums(left, right, owner, _EXPERTS), problem.out_dtype)
 
 
 @also_emulated
@@ -59,8 +57,10 @@ class HopperTileTest(TileTest):
         (F32, {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster_m": 1, "cluster_n": 1, "stages": 4}),
     )
     def test_tile(self, out_dtype, config):
-        run = jax.jit(hopper_kernel.run, static_argnums=(0, 2))
-        self.check(run, plans.for_hopper, described(296, 136, BF16, out_dtype), current_device(), **config)
+        run = jax.jit(lambda *args: hopper_kernel.run(*args)[0], static_argnums=(0, 2))
+        self.check(
+            run, heuristics.for_weight_gradient, described(296, 136, BF16, out_dtype), current_device(), **config
+        )
 
 
 @also_emulated
@@ -77,7 +77,7 @@ class BlackwellTileTest(TileTest):
     @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
     def test_tile(self, dtype, out_dtype, config):
         run = jax.jit(blackwell_kernel.run, static_argnums=(0, 2))
-        self.check(run, plans.for_blackwell, described(296, 200, dtype, out_dtype), current_device(), **config)
+        self.check(run, gradient_plan.for_blackwell, described(296, 200, dtype, out_dtype), current_device(), **config)
 
 
 def _compile(capability, experts, m, k, n, has_ids):
@@ -156,5 +156,5 @@ class DefaultsTest(parameterized.TestCase):
         rng = np.random.default_rng(0)
         for experts, m, p, q in np.exp2(rng.uniform(0, [9, 20, 14, 14], (200, 4))).astype(int).tolist():
             problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m)
-            self.assertIsNone(plans.for_hopper(problem, SIMULATED_DEVICES["sm_90"]).fault(), problem)
-            self.assertIsNone(limits.fault(plans.for_blackwell(problem, SIMULATED_DEVICES["sm_100"])), problem)
+            self.assertIsNone(heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_90"]).fault(), problem)
+            self.assertIsNone(limits.fault(gradient_plan.for_blackwell(problem, SIMULATED_DEVICES["sm_100"])), problem)

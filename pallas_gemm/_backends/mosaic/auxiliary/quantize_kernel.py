@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxlib.mlir import ir
+import numpy as np
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import launch
+from pallas_gemm._backends.mosaic.auxiliary import launch_ptx
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
+from pallas_gemm._compat.mosaic_lowering import Lowering
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._formats import E4M3, FORMATS
 from pallas_gemm._formats.codec import SMALLEST_NORMAL
@@ -36,7 +37,7 @@ def run(array: jax.Array) -> list[jax.Array]:
     scales_shape = FORMAT.scales_shape(array.shape)
     k, in_row, blocks, itemsize = array.shape[-1], scales_shape[-1], math.prod(scales_shape), array.dtype.itemsize
 
-    def emit(_: Any, source: Any, values: Any, scales: Any, group: Any) -> None:
+    def emit(_: Lowering, source: MemRef, values: MemRef, scales: MemRef, group: Lowered) -> None:
         thread, loaded = ptx.steady_thread_in_warpgroup(), []
         for first in range(0, _BLOCKS, 128 // _LANES):
             # Threads past the end repeat the work of the last ones, which changes no maximum.
@@ -54,30 +55,18 @@ def run(array: jax.Array) -> list[jax.Array]:
             packed = [ptx.cvt_to_e4m3(quotients[first : first + 4]) for first in range(0, _OWN, 4)]
             ptx.st_global_v4(ptx.global_address(values, element), packed)
 
-    def body(source: Any, out: Any, scratch: Any) -> None:
-        native(emit, source, *out, jax.lax.axis_index(launch.CLUSTER_AXIS), writes=out)
-
-    return launch.launch(
-        body,
-        array,
-        out=[jax.ShapeDtypeStruct(array.shape, E4M3), jax.ShapeDtypeStruct(scales_shape, jnp.float32)],
-        scratch=tuple,
-        clusters=ceil_div(blocks, _BLOCKS),
-        cluster_size=1,
-        threads=1,
-        name="pallas_gemm_quantize",
-        simulated=False,
-    )
+    out = [jax.ShapeDtypeStruct(array.shape, E4M3), jax.ShapeDtypeStruct(scales_shape, jnp.float32)]
+    return launch_ptx(emit, "quantize", [array], out, [], ceil_div(blocks, _BLOCKS), 1)
 
 
-def _floats(word: Int, dtype: Any) -> list[ir.Value]:
+def _floats(word: Int, dtype: np.dtype) -> list[Register]:
     if dtype == jnp.float32:
         return [word.as_float()]
     return ptx.cvt_f16_pair(word) if dtype == jnp.float16 else ptx.widen_bfloat16_pair(word)
 
 
-def _scale(numbers: list[ir.Value]) -> ir.Value:
-    """As `_codec.float_scale`."""
+def _scale(numbers: list[Register]) -> Register:
+    """As `codec.float_scale`."""
     amax = mlir_math.absf(numbers[0])
     for number in numbers[1:]:
         amax = ptx.float_instruction("max.NaN", amax, mlir_math.absf(number))
@@ -88,7 +77,7 @@ def _scale(numbers: list[ir.Value]) -> ir.Value:
     return ptx.float_instruction("fma.rn", scale, ptx.constant(amax.type, 0.0), scale)  # Infinity becomes NaN.
 
 
-def _divided(numbers: list[ir.Value], scale: ir.Value) -> list[ir.Value]:
+def _divided(numbers: list[Register], scale: Register) -> list[Register]:
     """A product with the reciprocal, corrected by its remainder, rounds as a division does and costs far less."""
     reciprocal, quotients = ptx.float_instruction("rcp.rn", scale), []
     for number in numbers:

@@ -4,19 +4,18 @@ They are all PTX, so they have no twins for the interpreter. Each returns None w
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import launch
+from pallas_gemm._backends.mosaic.auxiliary import launch_ptx
+from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
+from pallas_gemm._compat.mosaic_lowering import Lowering
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.schedule import LANES, ceil_div
 
@@ -28,7 +27,7 @@ _UNIT = 16  # Bytes that a thread moves.
 
 
 def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Array] | None:
-    """Block `e` finds the slots of expert `e`, and one more block those of no expert. So blocks share nothing.
+    """CTA `e` finds the slots of expert `e`, and one more CTA those of no expert. So CTAs share nothing.
 
     Each warp reads a stretch of the ids twice: to count, and then to give rows to the slots that it finds.
     """
@@ -40,15 +39,23 @@ def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Arra
     loads = min(ceil_div(slots, warps * LANES), _MOST_LOADS)
     turns = ceil_div(slots, warps * LANES * loads)
 
-    def emit(_: Any, ids: Any, row_of_slot: Any, slot_of_row: Any, offsets: Any, tallies: Any, block: Any) -> None:
-        expert, thread = Int.of(block), Int(mgpu.thread_idx())
+    def emit(
+        _: Lowering,
+        ids: MemRef,
+        row_of_slot: MemRef,
+        slot_of_row: MemRef,
+        offsets: MemRef,
+        tallies: MemRef,
+        cta: Lowered,
+    ) -> None:
+        expert, thread = Int.of(cta), Int(mgpu.thread_idx())
         warp, lane = thread // LANES, thread % LANES
 
         def over_stretch(visit: Callable[..., Sequence[Int]], *state: Int) -> Sequence[Int]:
             """Calls `visit(slot, is_lower, is_mine, *state)` in the order of the slots, a warp's width at a time."""
 
             @mgpu.fori(Int.of(turns).value, [each.value for each in state])
-            def loop(turn: Any, carried: Any) -> list[Any]:
+            def loop(turn: Register, carried: Sequence[Register]) -> list[Register]:
                 first, state = (warp * turns + Int(turn)) * (loads * LANES) + lane, [*map(Int, carried)]
                 own = [first + step * LANES for step in range(loads)]
                 loaded = [ptx.ld_global(_address(ids, slot.at_most(slots - 1)), 32) for slot in own]
@@ -83,7 +90,7 @@ def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Arra
         over_stretch(place, first_row + of_warps_below(warp, 1))
 
     out = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (ids.shape, (slots,), (experts + 1,))]
-    return _launch(emit, "sort_slots", [ids], out, [plgpu.SMEM((2 * LANES,), jnp.int32)], experts + 1, warpgroups)
+    return launch_ptx(emit, "sort_slots", [ids], out, [shared_memory((2 * LANES,), jnp.int32)], experts + 1, warpgroups)
 
 
 def copy_to_rows(tokens: jax.Array, row_of_slot: jax.Array, _: jax.Array, *, device: Device) -> list[jax.Array] | None:
@@ -93,9 +100,9 @@ def copy_to_rows(tokens: jax.Array, row_of_slot: jax.Array, _: jax.Array, *, dev
     if rest or top_k > _MOST_COPIES or count * in_row >= 2**30:
         return None
 
-    def emit(_: Any, tokens: Any, row_of_slot: Any, rows: Any, block: Any) -> None:
+    def emit(_: Lowering, tokens: MemRef, row_of_slot: MemRef, rows: MemRef, cta: Lowered) -> None:
         # Threads past the end repeat the work of the last one.
-        unit = (Int.of(block) * 128 + ptx.steady_thread_in_warpgroup()).at_most(count * in_row - 1)
+        unit = (Int.of(cta) * 128 + ptx.steady_thread_in_warpgroup()).at_most(count * in_row - 1)
         token, byte = unit // in_row, (unit % in_row).widened() * _UNIT
         words = ptx.ld_global_v4(ptx.global_address(tokens, token.widened() * width) + byte)
         places = [Int(ptx.ld_global(_address(row_of_slot, token * top_k + each), 32)) for each in range(top_k)]
@@ -103,29 +110,12 @@ def copy_to_rows(tokens: jax.Array, row_of_slot: jax.Array, _: jax.Array, *, dev
             ptx.st_global_v4(ptx.global_address(rows, row.widened() * width) + byte, words, row < slots)
 
     out = [jax.ShapeDtypeStruct((slots, width), tokens.dtype)]
-    return _launch(emit, "copy_to_rows", [tokens, row_of_slot], out, [], ceil_div(count * in_row, 128), 1)
+    return launch_ptx(emit, "copy_to_rows", [tokens, row_of_slot], out, [], ceil_div(count * in_row, 128), 1)
 
 
-def _address(ref: Any, element: Int) -> Int:
+def _address(ref: MemRef, element: Int) -> Int:
     return ptx.global_address(ref, element.widened())
 
 
 def _either(condition: Int, if_true: Int | int, if_false: Int | int) -> Int:
     return Int(condition.choose(Int.of(if_true).value, Int.of(if_false).value))
-
-
-def _launch(emit: Any, name: str, inputs: Any, out: Any, scratch: Any, blocks: int, warpgroups: int) -> list[jax.Array]:
-    def body(inputs: Any, out: Any, scratch: Any) -> None:
-        native(emit, *inputs, *out, *scratch, lax.axis_index(launch.CLUSTER_AXIS), writes=(*out, *scratch))
-
-    return launch.launch(
-        body,
-        inputs,
-        out=out,
-        scratch=lambda: scratch,
-        clusters=blocks,
-        cluster_size=1,
-        threads=warpgroups,
-        name=f"pallas_gemm_{name}",
-        simulated=False,
-    )

@@ -11,6 +11,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.mosaic.types import Register
 
 
 class Pair(NamedTuple):
@@ -22,7 +23,7 @@ class Pair(NamedTuple):
 
 class Decoder(NamedTuple):
     decode: Callable[[Pair, Int | None, str], Int]  # Takes a pair, its multiplier and the kind.
-    multiplier: Callable[[ir.Value], Int] = Int.bits_of  # A scale, in the form that `decode` takes.
+    multiplier: Callable[[Register], Int] = Int.bits_of  # A scale, in the form that `decode` takes.
     remainder: float = 1.0  # A factor that `decode` leaves out, for the sums to get.
     shortcut: "tuple[float, Decoder] | None" = None  # A quicker one, for scales up to a limit.
 
@@ -54,13 +55,13 @@ def _e2m1(factor: float, lifted: float) -> Decoder:
             return values
         return Int(ptx.cvt_pair(kind, *ptx.widen_bfloat16_pair(values)))
 
-    def multiplier(scale: ir.Value) -> Int:
+    def multiplier(scale: Register) -> Int:
         return _twice(arith.mulf(scale, ptx.constant(scale.type, lifted)))
 
     return Decoder(decode, multiplier, remainder=2.0**126 / factor / lifted)
 
 
-def _twice(value: ir.Value) -> Int:
+def _twice(value: Register) -> Int:
     return Int(ptx.cvt_pair("bf16", value, value))
 
 

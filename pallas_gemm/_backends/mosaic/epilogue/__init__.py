@@ -1,133 +1,161 @@
-"""From a tile's accumulators to the result: bias, gating, the epilogue's program, and `fill`."""
+"""From a tile's accumulators to its outputs: global scales, bias, gating, each output's program, and `fill`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic.epilogue.store import Store, Window
+from pallas_gemm._backends.mosaic.epilogue.stores import Store
 from pallas_gemm._backends.mosaic.ops import fragments, pointwise
+from pallas_gemm._backends.mosaic.ops.direct_store import Window
+from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import Tile, ceil_div
+from pallas_gemm._core.types import Ref, Scalar
+
+type Reader = Callable[[int, int, int], Fragment]  # It gives the sums of (MMA tile, top, rows).
 
 
-def layout_for(problem: Problem, arrays: Arrays) -> fragments.Layout:
-    return fragments.DEINTERLEAVED if gate_and_up_are_interleaved(problem, arrays.w) else fragments.PLAIN
+def swapped_layout(problem: Problem, refs: Arrays) -> fragments.Layout:
+    """The layout after gating, where `w` was operand A."""
+    return fragments.DEINTERLEAVED if gate_and_up_are_interleaved(problem, refs.w) else fragments.SWAPPED
+
+
+class ColumnInputs(NamedTuple):
+    """What all rows of a strip share. Scales and biases come for gate and up, or not at all."""
+
+    scales: list[Fragment]
+    biases: list[Fragment]
+    operands: dict[int, Fragment]
 
 
 @dataclasses.dataclass(frozen=True)
 class TileEpilogue:
     """One consumer's part of a tile: `strips` strips as wide as a fragment, from `tile.column`."""
 
+    problem: Problem
     refs: Arrays
-    store: Store
+    stores: Sequence[Store]  # There is one for each output, and all take the same fragments.
     tile: Tile
     strips: int
+    remainder: float = 1.0  # The decoder left this factor to the global scale.
 
     @property
-    def problem(self) -> Problem:
-        return self.store.problem
+    def _layout(self) -> fragments.Layout:
+        return self.stores[0].layout
 
-    def _column(self, strip: Any) -> Any:
-        return self.tile.column + strip * self.store.layout.columns
+    @property
+    def _rows(self) -> int:
+        return self.stores[0].rows
 
-    def _window(self, strip: Any, top: Any) -> Window:
+    def _column(self, strip: Scalar) -> Scalar:
+        return self.tile.column + strip * self._layout.columns
+
+    def _window(self, strip: Scalar, top: Scalar) -> Window:
         tile = self.tile
-        rows = jnp.minimum(tile.rows - top, self.store.rows)
+        rows = jnp.minimum(tile.rows - top, self._rows)
         return Window(tile.batch, tile.row + top, rows, self._column(strip), tile.column_start, tile.column_end)
 
-    def _place_of(self, number: Any) -> tuple[Any, Any]:
+    def _place_of(self, number: Scalar) -> tuple[jax.Array, jax.Array]:
         """The strip and the top of a fragment."""
         down = lax.div(number, jnp.int32(self.strips))
-        return number - down * self.strips, down * self.store.rows
+        return number - down * self.strips, down * self._rows
 
-    def window_of(self, number: Any) -> Window:
+    def window_of(self, number: Scalar) -> Window:
         return self._window(*self._place_of(number))
 
-    def _load(self, ref: Any, start: Any, **options: Any) -> jax.Array:
-        return fragments.load(self.store.layout, self.store.rows, ref, start, **options)
+    def _by_weight(self, refs: Sequence[Ref], strip: int, top: int = 0, transposed: bool = False) -> list[Fragment]:
+        """Loads side arrays that have an entry for each column of `w`, for gate and up apart."""
+        load = functools.partial(fragments.load, self._layout, self._rows, transposed=transposed)
+        expert, column, gating = self.tile.expert, self._column(strip), self.problem.gating
+        if len(refs) != 1 or gating is None:
+            return [load(ref, (expert, self.tile.row + top, column)) for ref in refs]
+        step, up = (2, 1) if gating == "interleaved" else (1, self.problem.out_n)
+        return [load(refs[0], (expert, 0, column * step + offset), column_step=step) for offset in (0, up)]
 
-    @property
-    def _bias_is_by_row(self) -> bool:
-        """As it is when the operands have changed places."""
-        return any(ref.shape[1] > 1 for ref in self.refs.bias)
-
-    def _biases(self, strip: int, top: int = 0) -> list[jax.Array]:
-        refs, column = self.refs.bias, self._column(strip)
-        if len(refs) != 1 or self.problem.gating is None:
-            return [self._load(ref, (self.tile.expert, self.tile.row + top, column)) for ref in refs]
-        step, up = (2, 1) if self.problem.gating == "interleaved" else (1, self.problem.out_n)
-        starts = [(self.tile.expert, 0, column * step + offset) for offset in (0, up)]
-        return [self._load(refs[0], start, column_step=step) for start in starts]
-
-    def _operand(self, position: int, strip: int, top: int) -> jax.Array:
+    def _operand(self, position: int, strip: int, top: int) -> Fragment:
         kind, tile = self.problem.operand_kinds[position], self.tile
         if kind in ("row", "column"):
             axis, first = (1, tile.row + top) if kind == "row" else (0, self._column(strip))
-            return fragments.indices(self.store.layout, self.store.rows, axis, first)
-        lead = tile.expert if kind == "per_expert" else tile.batch
-        return self._load(self.refs.operands[position], (lead, tile.row + top, self._column(strip)))
+            return fragments.indices(self._layout, self._rows, axis, first)
+        start = tile.expert if kind == "per_expert" else tile.batch, tile.row + top, self._column(strip)
+        return fragments.load(self._layout, self._rows, self.refs.operands[position], start)
 
-    def load_ahead(self) -> list[tuple[list[jax.Array], dict[int, jax.Array]]]:
-        """For each strip, the biases and the operands that all rows share. The products hide these loads."""
+    def load_ahead(self) -> list[ColumnInputs]:
+        """It has an entry for each strip. The products hide these loads, where there are registers for them."""
         shared = [at for at, ref in enumerate(self.refs.operands) if ref is not None and ref.shape[1] == 1]
+        scales = [ref for w in self.refs.w if (ref := getattr(w, "global_scale", None)) is not None]
         return [
-            (self._biases(strip), {position: self._operand(position, strip, 0) for position in shared})
+            ColumnInputs(
+                [scale * self.remainder for scale in self._by_weight(scales, strip, transposed=True)],
+                self._by_weight(self.refs.bias, strip),
+                {position: self._operand(position, strip, 0) for position in shared},
+            )
             for strip in range(self.strips)
         ]
 
-    def fragment_count(self) -> Any:
-        return ceil_div(self.tile.rows, self.store.rows) * self.strips
+    def fragment_count(self) -> jax.Array:
+        return ceil_div(self.tile.rows, self._rows) * self.strips
+
+    def _sums(self, read: Reader, strip: int, top: int, rows: int, ahead: ColumnInputs) -> list[Fragment]:
+        """Gate and up, or the one sum, with global scales and biases."""
+        parts, (scales, biases, _), tile = 2 if self.problem.gating else 1, ahead, self.tile
+        if top and any(ref.shape[1] > 1 for ref in self.refs.bias):  # It is so in a transposed problem.
+            biases = self._by_weight(self.refs.bias, strip, top)
+        sums = [read(strip * parts + part, top, rows) for part in range(parts)]
+        if gate_and_up_are_interleaved(self.problem, self.refs.w):
+            sums = list(fragments.deinterleave(self._layout, *sums))
+        if scales:
+            sums = [each * scale[:, :rows] for each, scale in zip(sums, scales, strict=True)]
+        if (ref := getattr(self.refs.x, "global_scale", None)) is not None:
+            start = tile.plane, tile.batch * self.problem.m + tile.row + top, 0
+            of_rows = fragments.load(self._layout, self._rows, ref, start)
+            sums = [each * of_rows[:, :rows] for each in sums]
+        return [each + bias[:, :rows] for each, bias in zip(sums, biases, strict=True)] if biases else sums
 
     def write(
         self,
-        read: Callable[[int, int, int], jax.Array],
+        read: Reader,
         height: int,
-        ahead: Any,
-        position: Any,
-        is_mine: Callable[[int], Any] = lambda fragment: True,
+        ahead: list[ColumnInputs],
+        position: Scalar,
+        is_mine: Callable[[int], Scalar] = lambda fragment: True,
     ) -> None:
-        """Finishes the fragments that `is_mine` picks by their number.
+        """Finishes the fragments that `is_mine` picks by their number, from sums that are `height` rows tall.
 
-        `read(block, top, rows)` gives accumulators, `height` rows at most. With gating, blocks come in pairs:
-        gate then up, or two of interleaved columns.
+        With gating, MMA tiles come in pairs: gate then up, or two of interleaved columns.
         """
-        each = 2 if self.problem.gating else 1
 
         def write_fragment(number: int, strip: int, top: int) -> None:
-            rows, (biases, shared) = min(self.store.rows, height - top), ahead[strip]
-            if top and self._bias_is_by_row:
-                biases = self._biases(strip, top)
-            values: Any = [read(strip * each + part, top, rows) for part in range(each)]
-            if gate_and_up_are_interleaved(self.problem, self.refs.w):
-                values = fragments.deinterleave(self.store.layout, *values)
-            if biases:
-                values = [value + bias[:, :rows] for value, bias in zip(values, biases, strict=True)]
-            operands = [
+            rows, shared = min(self._rows, height - top), ahead[strip].operands
+            inputs = self._sums(read, strip, top, rows, ahead[strip]) + [
                 (shared[at] if at in shared else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
             ]
-            result = pointwise.evaluate(self.problem.program, [*values, *operands])
-            self.store.write(result, self._window(strip, top), position + number)
+            for store in self.stores:
+                store.write(
+                    pointwise.evaluate(store.output.program, inputs), self._window(strip, top), position + number
+                )
 
         def write_rows(top: int) -> None:
             for strip in range(self.strips):
-                number = top // self.store.rows * self.strips + strip
+                number = top // self._rows * self.strips + strip
                 pl.when(is_mine(number))(functools.partial(write_fragment, number, strip, top))
 
-        for top in range(0, height, self.store.rows):
+        for top in range(0, height, self._rows):
             pl.when(top < self.tile.rows)(functools.partial(write_rows, top))
 
-    def write_fill(self, position: Any) -> None:
+    def write_fill(self, position: Scalar) -> None:
         @pl.loop(0, self.fragment_count())
-        def _(index: Any) -> None:
+        def _(index: jax.Array) -> None:
             strip, top = self._place_of(index)
-            start = 0, self.tile.row + top, self._column(strip)
-            fill = self._load(self.refs.fill, start, transposed=self.problem.transpose_out)
-            self.store.write(fill, self._window(strip, top), position + index)
+            start, transposed = (0, self.tile.row + top, self._column(strip)), self.problem.transpose_out
+            fill = fragments.load(self._layout, self._rows, self.refs.fill, start, transposed=transposed)
+            for store in self.stores:
+                store.write(fill, self._window(strip, top), position + index)

@@ -4,30 +4,34 @@ Unlike TMA they need no descriptor, whose fetch would add a trip to memory befor
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.ops import sync
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.mosaic.types import Barriers, Lowered, MemRef
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._compat.mosaic_lowering import Lowering, native
+from pallas_gemm._core.types import Ref, Scalar
 
 _THREADS = 128
 
 
 class Copy(NamedTuple):
-    """From `source[lead, row:, column:]`, enough to fill `target[index]`. Zeros stand in past an axis's end."""
+    """From `source[lead, row:, column:]`, enough to fill `target[slot]`. Zeros stand in past an axis's end."""
 
-    source: Any
-    lead: Any
-    row: Any
-    column: Any
-    target: Any  # [tiles, rows, columns], with a power of two of 16-byte units in a row.
-    index: Any
+    source: Ref
+    lead: Scalar
+    row: Scalar
+    column: Scalar
+    target: Ref  # [tiles, rows, columns], with a power of two of 16-byte units in a row.
+    slot: Scalar
     inside: bool  # No part of it can lie past an axis's end.
 
 
@@ -37,25 +41,25 @@ def unit_offset(row: Int, unit: Int, units_in_row: int) -> Int:
     return (linear ^ (linear // max(units_in_row, 8) % min(units_in_row, 8))) * ALIGNMENT_BYTES
 
 
-def load(copies: Sequence[Copy], barriers: Any, index: Any) -> None:
+def load(copies: Sequence[Copy], barriers: Barriers, index: Scalar) -> None:
     """Starts the copies, from a whole warpgroup. `barriers[index]` completes when all have landed."""
     if interpreting():
         for copy in copies:
             _, rows, columns = copy.target.shape
             window = copy.source.at[copy.lead, pl.ds(copy.row, rows), pl.ds(copy.column, columns)]
-            plgpu.copy_gmem_to_smem(window, copy.target.at[copy.index], barriers.at[index])
+            plgpu.copy_gmem_to_smem(window, copy.target.at[copy.slot], barriers.at[index])
         return
 
-    def emit(_: Any, barriers: Any, index: Any, places: Any) -> None:
+    def emit(_: Lowering, barriers: mgpu.BarrierRef, index: Lowered, places: list[tuple[MemRef, ...]]) -> None:
         for copy, (source, target, *start) in zip(copies, places, strict=True):
             _emit_copy(copy, source, Int.of(target), *map(Int.of, start))
-        ptx.cp_async_mbarrier_arrive_noinc(Int.of(barriers[Int.of(index).value]))
+        ptx.cp_async_mbarrier_arrive_noinc(sync.barrier_address(barriers, index))
 
-    places = [(c.source, c.target, *map(jnp.int32, (c.index, c.lead, c.row, c.column))) for c in copies]
+    places = [(c.source, c.target, *map(jnp.int32, (c.slot, c.lead, c.row, c.column))) for c in copies]
     native(emit, barriers, index, places, writes=[barriers, *(copy.target for copy in copies)])
 
 
-def _emit_copy(copy: Copy, source: Any, target: Int, index: Int, lead: Int, row: Int, column: Int) -> None:
+def _emit_copy(copy: Copy, source: MemRef, target: Int, index: Int, lead: Int, row: Int, column: Int) -> None:
     _, height, width = copy.source.shape
     _, rows, columns = copy.target.shape
     itemsize = copy.source.dtype.itemsize

@@ -1,7 +1,7 @@
 """Launches a warp-specialized kernel, on the device or in Pallas's interpreter.
 
-The interpreter cannot run PTX. So each operation that lowers to our own PTX has a twin in plain Pallas,
-next to it, and asks `interpreting()` which of the two to trace.
+The interpreter cannot run PTX. So an operation that a simulation needs has a twin in plain Pallas beside it, and
+asks `interpreting()` which of the two to trace. A twin has the operation's meaning, but no registers or swizzles.
 """
 
 import contextvars
@@ -16,14 +16,16 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._compat import mosaic_lowering
+from pallas_gemm._core.types import Ref, Scalar
 
 CLUSTER_AXIS = "cluster"
 RANK_AXIS = "rank"
 _THREAD_AXIS = "thread"
 INT = jax.ShapeDtypeStruct((), jnp.int32)
 
-_REGISTERS = 512  # For one thread of each warpgroup together.
+_REGISTERS = 512  # They are shared by one thread of each warpgroup.
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)
 
@@ -32,31 +34,21 @@ def interpreting() -> bool:
     return _interpreting.get()
 
 
-def warpgroup() -> Any:
+def warpgroup() -> jax.Array:
     return lax.axis_index(_THREAD_AXIS)
 
 
-def declare_accumulators(count: int) -> None:
-    """Call it before the kernel's first branch."""
-    if not interpreting():
-        mosaic_lowering.native(lambda _: ptx.declare_accumulators(count))
+def cta_rank() -> jax.Array:
+    return lax.axis_index(RANK_AXIS)
 
 
-def gather_warps() -> None:
-    """Waits for the warpgroup's other warps. In the interpreter they are one thread."""
-    if not interpreting():
-        mosaic_lowering.native(lambda _: mgpu.warpgroup_barrier())
+def with_ints(emit: Callable[..., Any], *args: Ref | Scalar, results: Any = None, writes: Sequence[Ref] = ()) -> Any:
+    """Calls `emit` when the kernel is lowered, with an `Int` for each scalar and for each shared buffer's address."""
+    values = [jnp.int32(arg) if isinstance(arg, int) else arg for arg in args]
+    return mosaic_lowering.native(lambda _, *args: emit(*map(Int.of, args)), *values, results=results, writes=writes)
 
 
-def commit_shared() -> None:
-    """Lets TMA see what this thread has written to shared memory. Unlike Pallas's own, it waits for no other."""
-    if interpreting():
-        plgpu.commit_smem()
-    else:
-        mosaic_lowering.native(lambda _: ptx.fence_proxy_async())
-
-
-def plain_loop[C](count: Any, body: Callable[[Any, C], C], carry: C) -> C:
+def plain_loop[C](count: Scalar, body: Callable[[jax.Array, C], C], carry: C) -> C:
     """A `fori_loop` from 0 that LLVM cannot see through, and so neither peels nor unrolls.
 
     If it peels a mainloop's first step, ptxas may wait after every wgmma.
@@ -64,20 +56,18 @@ def plain_loop[C](count: Any, body: Callable[[Any, C], C], carry: C) -> C:
     if interpreting():
         return lax.fori_loop(0, count, body, carry)
 
-    def hidden(index: Any) -> Any:
-        return mosaic_lowering.native(
-            lambda _, index: ptx.opaque_copy(ptx.Int.of(index)).as_scalar(), index, results=INT
-        )
-
-    def step(state: tuple[Any, C]) -> tuple[Any, C]:
-        index = hidden(state[0])
+    def step(state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
+        index = with_ints(lambda index: ptx.opaque_copy(index).as_scalar(), state[0], results=INT)
         return index + 1, body(index, state[1])
 
     return lax.while_loop(lambda state: state[0] < count, step, (jnp.int32(0), carry))[1]
 
 
 def run_roles(
-    consumer: Callable[[Any], None], consumers: int, helpers: Sequence[Callable[[], None]], helper_registers: int = 40
+    consumer: Callable[[jax.Array], None],
+    consumers: int,
+    helpers: Sequence[Callable[[], None]],
+    helper_registers: int = 40,
 ) -> None:
     """Runs `consumer(index)` on each of the first warpgroups, and each helper on one warp of the last."""
     thread = warpgroup()
@@ -94,7 +84,7 @@ def run_roles(
             warp = thread - consumers
         else:
             plgpu.set_max_registers(helper_registers, action="decrease")
-            warp = mosaic_lowering.native(lambda _: (ptx.Int(mgpu.warp_idx(sync=True)) % 4).as_scalar(), results=INT)
+            warp = with_ints(lambda: (Int(mgpu.warp_idx(sync=True)) % 4).as_scalar(), results=INT)
         for index, helper in enumerate(helpers):
             pl.when(warp == index)(helper)
 
@@ -103,22 +93,18 @@ def run_roles(
 
 def launch(
     body: Callable[..., None],
-    inputs: Any,
+    inputs: object,
     *,
     out: Any,
-    scratch: Callable[[], Any],
+    scratch: Callable[[], object],
     clusters: int,
     cluster_size: int,
     threads: int,
     name: str,
     simulated: bool,
-    stand_ins: Sequence[jax.ShapeDtypeStruct] = (),
 ) -> Any:
-    """Runs `body(input refs, output refs, scratch refs, *stand_ins)`. The first three are pytrees.
-
-    `stand_ins` are buffers in global memory for twins to use.
-    """
-    out_types, out_tree = jax.tree.flatten((out, list(stand_ins)))
+    """Runs `body(inputs, out, scratch)` on pytrees of refs. A `ShapeDtypeStruct` in `scratch` is global memory."""
+    out_types, out_tree = jax.tree.flatten(out)
     leaves, tree = jax.tree.flatten(inputs)
     # Copies that share a modelled TMA thread are ordered, which would hide races between them.
     checks = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=1024) if simulated else None
@@ -126,20 +112,24 @@ def launch(
     def call(*leaves: jax.Array) -> Any:
         token = _interpreting.set(simulated)
         try:
-            scratch_types, scratch_tree = jax.tree.flatten(scratch())
+            types, scratch_tree = jax.tree.flatten(scratch())
+            order = sorted(range(len(types)), key=lambda at: not isinstance(types[at], jax.ShapeDtypeStruct))
+            in_global = [each for each in types if isinstance(each, jax.ShapeDtypeStruct)]
 
-            def flat_body(*refs: Any) -> None:
-                count = len(leaves)
-                outputs, scratch_refs = refs[count : count + len(out_types)], refs[count + len(out_types) :]
-                input_refs = jax.tree.unflatten(tree, refs[:count])
-                out_refs, stand_in_refs = jax.tree.unflatten(out_tree, outputs)
-                body(input_refs, out_refs, jax.tree.unflatten(scratch_tree, scratch_refs), *stand_in_refs)
+            def flat_body(*refs: Ref) -> None:
+                first_out, first_scratch = len(leaves), len(leaves) + len(out_types)
+                scratch_refs = [refs[first_scratch + order.index(at)] for at in range(len(types))]
+                body(
+                    jax.tree.unflatten(tree, refs[:first_out]),
+                    jax.tree.unflatten(out_tree, refs[first_out:first_scratch]),
+                    jax.tree.unflatten(scratch_tree, scratch_refs),
+                )
 
             with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
                 results = plgpu.kernel(
                     flat_body,
-                    out_type=out_types,
-                    scratch_types=scratch_types,
+                    out_type=out_types + in_global,
+                    scratch_types=[types[at] for at in order[len(in_global) :]],
                     grid=(clusters,),
                     grid_names=(CLUSTER_AXIS,),
                     cluster=(cluster_size,),
@@ -154,7 +144,7 @@ def launch(
                     ),
                     interpret=checks,
                 )(*leaves)
-            return jax.tree.unflatten(out_tree, results)[0]
+            return jax.tree.unflatten(out_tree, results[: len(out_types)])
         finally:
             _interpreting.reset(token)
 

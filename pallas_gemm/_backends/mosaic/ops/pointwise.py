@@ -5,7 +5,6 @@ Every float is held as float32, and rounded after each step whose type is narrow
 
 import math as host_math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,51 +16,52 @@ from jaxlib.mlir.dialects import arith, math
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ops import fragments
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._backends.mosaic.types import Fragment, Lowered, Register
+from pallas_gemm._compat.mosaic_lowering import Lowering, native
 from pallas_gemm._epilogue.program import Constant, Program, Step
 
 _BOOL = np.dtype(bool)
 _F, _I = arith.CmpFPredicate, arith.CmpIPredicate
 
 
-def _like(value: ir.Value, number: float) -> ir.Value:
+def _like(value: Register, number: float) -> Register:
     return ptx.constant(value.type, float(number) if isinstance(value.type, ir.FloatType) else int(number))
 
 
-def _instruction(name: str) -> Callable[..., ir.Value]:
+def _instruction(name: str) -> Callable[..., Register]:
     return lambda *values: ptx.float_instruction(name, *values)
 
 
-def _logistic(value: ir.Value) -> ir.Value:
+def _logistic(value: Register) -> Register:
     power = ptx.float_instruction("ex2.approx.ftz", arith.mulf(value, _like(value, -host_math.log2(host_math.e))))
     return ptx.float_instruction("rcp.approx.ftz", arith.addf(power, _like(value, 1)))
 
 
-def _float_sign(value: ir.Value) -> ir.Value:
+def _float_sign(value: Register) -> Register:
     return arith.select(arith.cmpf(_F.ONE, value, _like(value, 0)), math.copysign(_like(value, 1), value), value)
 
 
-def _divide(operation: Any, by_zero: Callable[[ir.Value], ir.Value]) -> Callable[..., ir.Value]:
+def _divide(operation: Callable[..., Register], by_zero: Callable[[Register], Register]) -> Callable[..., Register]:
     """Division by zero is undefined for the compiler, and has a fixed result in XLA."""
 
-    def divide(left: ir.Value, right: ir.Value) -> ir.Value:
+    def divide(left: Register, right: Register) -> Register:
         is_zero = arith.cmpi(_I.eq, right, _like(right, 0))
         return arith.select(is_zero, by_zero(left), operation(left, arith.select(is_zero, _like(right, 1), right)))
 
     return divide
 
 
-def _shift(operation: Any) -> Callable[..., ir.Value]:
+def _shift(operation: Callable[..., Register]) -> Callable[..., Register]:
     return lambda value, bits: arith.select(
         arith.cmpi(_I.ult, bits, _like(bits, 32)), operation(value, bits), _like(value, 0)
     )
 
 
-def _comparisons(compare: Any, **predicates: Any) -> dict[str, Callable[..., ir.Value]]:
+def _comparisons(compare: Callable[..., Register], **predicates: int) -> dict[str, Callable[..., Register]]:
     return {name: lambda a, b, how=how: compare(how, a, b) for name, how in predicates.items()}
 
 
-_FLOAT: dict[str, Callable[..., ir.Value]] = {
+_FLOAT: dict[str, Callable[..., Register]] = {
     **{
         name: getattr(math, name)
         for name in ["atan2", "ceil", "cos", "erf", "erfc", "exp", "exp2", "expm1", "floor", "log", "log1p"]
@@ -81,7 +81,7 @@ _FLOAT: dict[str, Callable[..., ir.Value]] = {
     "sign": _float_sign,
     "sqrt": _instruction("sqrt.approx"),
 }
-_BITS: dict[str, Callable[..., ir.Value]] = {
+_BITS: dict[str, Callable[..., Register]] = {
     **{name: getattr(arith, name + "i") for name in ["add", "and", "mul", "or", "sub", "xor"]},
     **_comparisons(arith.cmpi, eq=_I.eq, ne=_I.ne),
     "neg": lambda value: arith.subi(_like(value, 0), value),
@@ -90,7 +90,7 @@ _BITS: dict[str, Callable[..., ir.Value]] = {
     "shift_right_arithmetic": lambda value, bits: arith.shrsi(value, arith.minui(bits, _like(bits, 31))),
     "shift_right_logical": _shift(arith.shrui),
 }
-_SIGNED: dict[str, Callable[..., ir.Value]] = {
+_SIGNED: dict[str, Callable[..., Register]] = {
     **_BITS,
     **_comparisons(arith.cmpi, lt=_I.slt, le=_I.sle, gt=_I.sgt, ge=_I.sge),
     "abs": math.absi,
@@ -100,7 +100,7 @@ _SIGNED: dict[str, Callable[..., ir.Value]] = {
     "rem": _divide(arith.remsi, lambda left: left),
     "sign": lambda value: arith.maxsi(arith.minsi(value, _like(value, 1)), _like(value, -1)),
 }
-_UNSIGNED: dict[str, Callable[..., ir.Value]] = {
+_UNSIGNED: dict[str, Callable[..., Register]] = {
     **_BITS,
     **_comparisons(arith.cmpi, lt=_I.ult, le=_I.ule, gt=_I.ugt, ge=_I.uge),
     "abs": lambda value: value,
@@ -116,14 +116,14 @@ def _is_float(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
-def _constant(constant: Constant) -> ir.Value:
+def _constant(constant: Constant) -> Register:
     if _is_float(constant.dtype):
         return ptx.constant(ir.F32Type.get(), float(constant.value))
     bits = 1 if constant.dtype == _BOOL else 32
     return ptx.constant(ptx.integer_type(bits), int(constant.value.astype(np.int32)))
 
 
-def _convert(value: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
+def _convert(value: Register, source: np.dtype, target: np.dtype) -> Register:
     if source == target or (_is_float(source) == _is_float(target) and _BOOL not in (source, target)):
         return value
     if target == _BOOL:
@@ -135,8 +135,8 @@ def _convert(value: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
     return arith.extui(ptx.integer_type(), value)
 
 
-def _on_registers(program: Program, inputs: Sequence[ir.Value]) -> ir.Value:
-    def apply(step: Step, *values: ir.Value) -> ir.Value:
+def _on_registers(program: Program, inputs: Sequence[Register]) -> Register:
+    def apply(step: Step, *values: Register) -> Register:
         source = program.dtype_of(step.inputs[-1])
         if step.name == "convert":
             result = _convert(values[0], source, step.dtype)
@@ -157,7 +157,7 @@ def _on_registers(program: Program, inputs: Sequence[ir.Value]) -> ir.Value:
     return _convert(program.fold(typed, _constant, apply), program.dtype_of(program.output), np.dtype(np.float32))
 
 
-def evaluate(program: Program, inputs: Sequence[jax.Array]) -> jax.Array:
+def evaluate(program: Program, inputs: Sequence[Fragment]) -> Fragment:
     """The program's result as float32, from fragments of float32 and int32."""
     if not program.steps and program.output == 0:
         return inputs[0]
@@ -166,7 +166,7 @@ def evaluate(program: Program, inputs: Sequence[jax.Array]) -> jax.Array:
 
     shape = inputs[0].shape
 
-    def emit(_: Any, inputs: Any) -> Any:
+    def emit(_: Lowering, inputs: list[Lowered]) -> Lowered:
         elements = zip(*map(fragments.registers, inputs), strict=True)
         return fragments.from_registers([_on_registers(program, element) for element in elements], shape[0])
 

@@ -7,9 +7,11 @@ the array arrives as zeros.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -18,29 +20,47 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import memref
 
 from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.ops import sync
 from pallas_gemm._backends.mosaic.ops.launch import RANK_AXIS, interpreting
-from pallas_gemm._backends.mosaic.pipeline.ring import ARRIVAL
+from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._backends.mosaic.types import Barriers, Lowered, MemRef
+from pallas_gemm._compat.mosaic_lowering import Lowering, native
+from pallas_gemm._core.types import Ref, Scalar
 
 ROW_BYTES = 128
+
+
+class Rows(NamedTuple):
+    """An operand's shared memory in one stage. A ring's buffer has those of all its slots, one after another."""
+
+    height: int
+    elements: int
+    dtype: np.dtype
+
+    @property
+    def bytes(self) -> int:
+        return self.height * self.elements * self.dtype.itemsize
+
+    def scratch(self, stages: int) -> Ref:
+        return shared_memory((stages * self.height, self.elements), self.dtype)
 
 
 class Box(NamedTuple):
     """`rows` rows of `source`, along `row_axis` from `start`, bound for `target[target_row:]`."""
 
-    source: Any
-    start: tuple[Any, ...]
+    source: Ref
+    start: tuple[Scalar, ...]
     row_axis: int
     rows: int
-    target: Any  # [rows, elements in a row]
-    target_row: Any  # A multiple of 8, if swizzled.
-    multicast: int = 1  # Blocks of the cluster that want this same box. Each loads a part for all of them.
+    target: Ref  # [rows, elements in a row]
+    target_row: Scalar  # It is a multiple of 8, if swizzled.
+    multicast: int = 1  # So many CTAs want this same box, and each loads a part for all of them.
     evict_first: bool = False  # From the L2 cache.
-    rank_step: int = 1  # From one sharer to the next.
+    rank_step: int = 1  # It leads from one of those CTAs to the next.
     view: mgpu.MemRefTransform | None = None  # Of `source`, on the device.
     heights: Sequence[int] = ()  # If there are any, the box has only `heights[height_index]` of its rows.
-    height_index: Any = 0
+    height_index: Scalar = 0
 
     @property
     def row_bytes(self) -> int:
@@ -51,7 +71,7 @@ class Box(NamedTuple):
         return self.row_bytes if self.rows > 1 and self.row_bytes <= ROW_BYTES else None
 
 
-def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
+def load(boxes: Sequence[Box], barriers: Barriers, index: Scalar) -> None:
     """Starts the loads, from one warp. `barriers[index]` completes when all have landed."""
     if interpreting():
         for box in boxes:
@@ -59,14 +79,14 @@ def load(boxes: Sequence[Box], barriers: Any, index: Any) -> None:
             lax.switch(box.height_index, copies)
         return
 
-    def emit(lowering: Any, barriers: Any, index: Any, places: Any) -> None:
-        barrier, leader = Int.of(barriers[Int.of(index).value]), lowering.warp_leader
+    def emit(lowering: Lowering, barriers: mgpu.BarrierRef, index: Lowered, places: list[dict[str, Any]]) -> None:
+        barrier, leader = sync.barrier_address(barriers, index), lowering.warp_leader
         lowered = [box._replace(**place) for box, place in zip(boxes, places, strict=True)]
         sizes = [_for_height(own, Int.of) * box.row_bytes for box, own in zip(boxes, lowered, strict=True)]
         ptx.mbarrier_arrive_expect_tx(barrier, functools.reduce(Int.__add__, sizes), leader)
         for box, own in zip(boxes, lowered, strict=True):
             _emit(lowering, box, own, barrier)
-        ptx.mbarrier_arrive(barrier, ARRIVAL - 1, leader)
+        ptx.mbarrier_arrive(barrier, sync.ARRIVAL - 1, leader)
 
     places = [
         {"source": box.source, "start": [*map(jnp.int32, box.start)], "target": box.target}
@@ -84,29 +104,29 @@ def _for_height(box: Box, value: Callable[[int], Int]) -> Int:
     return chosen
 
 
-def _emit(lowering: Any, box: Box, lowered: Box, barrier: Int) -> None:
+def _emit(lowering: Lowering, box: Box, lowered: Box, barrier: Int) -> None:
     """`lowered` is `box` with MLIR's values in the place of traced ones."""
     rank = ptx.cluster_ctarank() if box.multicast > 1 else Int.of(0)
     place = rank // box.rank_step % box.multicast
     skipped = place * _for_height(lowered, lambda rows: Int.of(rows // box.multicast))
-    # The first block loads a single row for all.
+    # The first CTA loads a single row for all.
     loads = Int(lowering.warp_leader) & (place < 1) if box.rows < box.multicast else lowering.warp_leader
 
     def tensor_map(rows: int) -> Int:
         shape = [1] * (len(box.start) - 1) + [box.target.shape[-1]]
         shape[box.row_axis] = max(rows // box.multicast, 1)
-        return Int(lowering.tensor_map(lowered.source, tuple(shape), box.view, box.swizzle))
+        return Int(lowering.tensor_map(cast(MemRef, lowered.source), tuple(shape), box.view, box.swizzle))
 
     origin = [Int.of(at) + (skipped if axis == box.row_axis else 0) for axis, at in enumerate(lowered.start)]
     address = Int.of(lowered.target) + (Int.of(lowered.target_row) + skipped) * box.row_bytes
-    blocks = ptx.cta_mask(rank - place * box.rank_step, box.multicast, box.rank_step) if box.multicast > 1 else None
+    ctas = ptx.cta_mask(rank - place * box.rank_step, box.multicast, box.rank_step) if box.multicast > 1 else None
     ptx.cp_async_bulk_tensor_load(
-        address, _for_height(lowered, tensor_map).value, origin, barrier, blocks, loads, box.evict_first
+        address, _for_height(lowered, tensor_map).value, origin, barrier, ctas, loads, box.evict_first
     )
 
 
-def _interpret(box: Box, rows: int, barriers: Any, index: Any) -> None:
-    window = list(box.start)
+def _interpret(box: Box, rows: int, barriers: Barriers, index: Scalar) -> None:
+    window: list[Scalar | pl.Slice] = list(box.start)
     window[box.row_axis] = pl.ds(box.start[box.row_axis], rows)
     window[-1] = pl.ds(box.start[-1], box.target.shape[-1])
     plgpu.copy_gmem_to_smem(
@@ -142,10 +162,30 @@ class SlidingRows(mgpu.MemRefTransform):
     def offset(self) -> int:
         return 0 if self.onward else -self.height * self.columns
 
-    def apply(self, ref: ir.Value) -> ir.Value:
+    def apply(self, ref: MemRef) -> MemRef:
         shape, strides = (self.rows + 1, self.height, self.columns), (self.columns, self.columns, 1)
         dynamic, source = ir.ShapedType.get_dynamic_stride_or_offset(), ir.MemRefType(ref.type)
         layout = ir.StridedLayoutAttr.get(dynamic, list(strides))
         view = ir.MemRefType.get(list(shape), source.element_type, layout, source.memory_space)
         offset = ptx.constant(ir.IndexType.get(), self.offset)
         return memref.reinterpret_cast(view, ref, [offset], [], [], [dynamic], list(shape), list(strides))
+
+
+def short_box(
+    source: Ref, row: Scalar, rows: Scalar, height: int, spare: Scalar
+) -> tuple[tuple[Scalar, ...], SlidingRows]:
+    """The start and the view of a box of `height` rows: zeros, and then `rows` rows of `source` from `row` on.
+
+    The interpreter has no views. It finds a short box `spare` boxes before the end of `with_short_boxes`.
+    """
+    view = SlidingRows(source.shape[0], height, source.shape[1], onward=True)
+    if interpreting():
+        return (jnp.where(rows == height, row, source.shape[0] - spare * height),), view
+    return (row, rows - height), view
+
+
+def with_short_boxes(source: jax.Array, ends: jax.Array, rows: jax.Array, height: int) -> jax.Array:
+    """Appends a box for each of `ends`, with zeros and then the `rows` rows before that end."""
+    back = jnp.arange(height, 0, -1, dtype=jnp.int32)[None]
+    boxes = jnp.where((back <= rows[:, None])[..., None], source[ends[:, None] - back], jnp.zeros((), source.dtype))
+    return jnp.concatenate([source, boxes.reshape(-1, source.shape[1])])

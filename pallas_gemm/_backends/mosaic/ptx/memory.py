@@ -165,7 +165,7 @@ def cp_async_bulk_tensor_load(
     """Starts a TMA load into the CTAs of a mask, or into this one."""
     name = f"cp.async.bulk.tensor.{len(start)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = f"[$0], [$1, {vector(3, len(start))}], [$2]"
-    args = [target, tensor_map, barrier, *reversed(start)]
+    args: list[Int | Register] = [target, tensor_map, barrier, *reversed(start)]
     if ctas is not None:
         name, operands = f"{name}.multicast::cluster", f"{operands}, ${len(args)}"
         args.append(ctas)

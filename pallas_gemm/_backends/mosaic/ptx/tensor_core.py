@@ -20,10 +20,10 @@ def zero_accumulators(numbers: range) -> None:
     asm("".join(f"mov.f32 accumulator{number}, 0f00000000;" for number in numbers))
 
 
-def forget_accumulators(count: int) -> None:
+def forget_accumulators(numbers: range) -> None:
     """It takes no instruction. ptxas compiles faster when it need not follow their values from tile to tile."""
-    moves = "".join(f"mov.f32 accumulator{number}, unset{number};" for number in range(count))
-    asm(f"{{ .reg .f32 unset<{count}>; {moves} }}")
+    moves = "".join(f"mov.f32 accumulator{number}, unset{number};" for number in numbers)
+    asm(f"{{ .reg .f32 unset<{numbers.stop}>; {moves} }}")
 
 
 def add_to_accumulator(number: int, value: Register) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
@@ -37,7 +37,7 @@ class Int:
     value: Register
 
     @classmethod
-    def of(cls, source: "Int | int | Lowered | MemRef | mgpu.BarrierRef") -> "Int":
+    def of(cls, source: object) -> "Int":
         """From a Python int, a kernel's scalar, or a shared-memory ref or barrier, which gives its address."""
         if isinstance(source, Int):
             return source
@@ -45,7 +45,7 @@ class Int:
             return cls(constant(integer_type(), source))
         if isinstance(source, mgpu.FragmentedArray):
             return cls(source.registers.item())
-        pointer = source.get_ptr() if isinstance(source, mgpu.BarrierRef) else utils.memref_ptr(source)
+        pointer = source.get_ptr() if isinstance(source, mgpu.BarrierRef) else utils.memref_ptr(cast(MemRef, source))
         return cls(llvm.ptrtoint(integer_type(), pointer))
 
     def _with(self, operation: Callable[[Register, Register], Register], other: "Int | int") -> "Int":

@@ -1,16 +1,12 @@
-"""The "skinny" backend, as dispatch sees it."""
+"""The "skinny" backend, as dispatch sees it. As in `sm90`, the rest of the folder is imported late."""
 
 import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
-from pallas_gemm._backends.mosaic.skinny.direct_plan import DirectPlan, plan_for
-from pallas_gemm._backends.mosaic.skinny.heuristics import candidate_configs, default_config
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm.configs import SkinnyConfig
-
-__all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
 
 
 def why_not(problem: Problem, device: Device) -> str | None:
@@ -27,17 +23,28 @@ def why_slow(problem: Problem, device: Device) -> str | None:
     return crossover.why_xla_is_faster(problem) or crossover.why_skinny_is_slower(problem, device)
 
 
+def default_config(problem: Problem, device: Device) -> SkinnyConfig:
+    from pallas_gemm._backends.mosaic.skinny import heuristics
+
+    return heuristics.default_config(problem, device)
+
+
+def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
+    from pallas_gemm._backends.mosaic.skinny import heuristics
+
+    return heuristics.candidate_configs(problem, device)
+
+
 def config_fault(problem: Problem, config: SkinnyConfig, device: Device) -> str | None:
-    return plan_for(problem, config).fault(device)
+    from pallas_gemm._backends.mosaic.skinny import mainloops, plan
+
+    return mainloops.fault(plan.Plan(problem, config), device)
 
 
 def run(problem: Problem, arrays: Arrays, config: SkinnyConfig, device: Device) -> jax.Array:
-    # Imported late, because importing Pallas is slow and dispatch does not need it.
-    from pallas_gemm._backends.mosaic.skinny import direct_kernel, kernel
+    from pallas_gemm._backends.mosaic.skinny import kernel, plan
 
     arrays = operands.prepared(problem, arrays, problem.w_dtype)
     arrays = arrays._replace(x=arrays.x.reshape(problem.batch, problem.m, -1))
-    plan = plan_for(problem, config, interleaved=operands.gate_and_up_are_interleaved(problem, arrays.w))
-    if isinstance(plan, DirectPlan):
-        return direct_kernel.run(plan, arrays, device)
-    return kernel.run(plan, arrays, device)
+    interleaved = operands.gate_and_up_are_interleaved(problem, arrays.w)
+    return kernel.run(plan.Plan(problem, config, interleaved), arrays, device)[0]

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import itertools
 
-from pallas_gemm._backends.mosaic.skinny.direct_plan import WARPGROUP_K, DirectPlan, plan_for
+from pallas_gemm._backends.mosaic.skinny.mainloops import fault
+from pallas_gemm._backends.mosaic.skinny.mainloops.direct import WARPGROUP_K, DotMainloop
+from pallas_gemm._backends.mosaic.skinny.mainloops.ring import RingMainloop
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem
@@ -18,7 +20,7 @@ _SHORTEST_SHARE_OF_K = 512  # Below this, adding the shares costs more than spli
 
 
 def _config(problem: Problem, device: Device, tile_n: int, split_k: int) -> SkinnyConfig:
-    """With a ring that suits the number of blocks on each multiprocessor."""
+    """With a ring that suits the number of CTAs on each multiprocessor."""
     config = SkinnyConfig(tile_n=tile_n, split_k=split_k)
     crowded = Plan(problem, config).tiles * split_k > device.cores
     share_of_k = 1 << max(problem.k // split_k - 1, 0).bit_length()
@@ -26,15 +28,15 @@ def _config(problem: Problem, device: Device, tile_n: int, split_k: int) -> Skin
     tile_k = min(_STAGE_BYTES // (2 if crowded else 1) // (2 * tile_n), share_of_k, deepest)
     config = dataclasses.replace(config, tile_k=max(tile_k, 64, 2048 // tile_n))
     wanted = max(_BYTES_IN_FLIGHT // (2 if crowded else 1) // (2 * tile_n * config.tile_k), 4)
-    return dataclasses.replace(config, stages=min(wanted, Plan(problem, config).stages_that_fit(device.shared_bytes)))
+    return dataclasses.replace(config, stages=min(wanted, RingMainloop(Plan(problem, config)).stages_that_fit(device)))
 
 
 def _dot(problem: Problem, device: Device, tile_n: int) -> SkinnyConfig:
     """In as few rounds as the registers allow."""
     config = SkinnyConfig(method="dot", tile_n=tile_n, tile_k=WARPGROUP_K * (1 if problem.k <= 4096 else 2), stages=1)
     deeper = (dataclasses.replace(config, stages=stages) for stages in range(8, 1, -1))
-    plans = (plan for each in deeper if (plan := DirectPlan(problem, each)).fault(device) is None)
-    best = min(plans, key=lambda plan: (plan.rounds, plan.stages), default=None)
+    plans = (plan for each in deeper if fault(plan := Plan(problem, each), device) is None)
+    best = min(plans, key=lambda plan: (DotMainloop(plan).rounds, plan.stages), default=None)
     return config if best is None else dataclasses.replace(config, stages=best.stages)
 
 
@@ -44,7 +46,7 @@ def _direct(problem: Problem, device: Device) -> SkinnyConfig | None:
     if problem.m == 1 and problem.k > _LONGEST_SHORT_K:
         return _dot(problem, device, max(gate_parts, 4 if problem.k <= 1024 else 2 if problem.k <= 2048 else 1))
     is_short = problem.k <= _LONGEST_SHORT_K and problem.m <= 16
-    # Its blocks take 64 columns, so beyond a few lines of K it needs many.
+    # Its CTAs take 64 columns, so beyond a few lines of K it needs many.
     if is_short and (problem.k <= 256 or problem.batch * problem.n >= 128 * device.cores):
         return SkinnyConfig(method="short", tile_n=64 * gate_parts, tile_k=64, stages=1 if problem.k <= 128 else 2)
     return None
@@ -54,13 +56,13 @@ def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
     configs = (_config(problem, device, *choice) for choice in itertools.product(_WIDTHS, (1, 2, 3, 4)))
     dots = (_dot(problem, device, tile_n) for tile_n in (1, 2, 4))
     shorts = (SkinnyConfig(method="short", tile_n=tile_n, tile_k=64, stages=2) for tile_n in (64, 128))
-    return [config for config in (*dots, *configs, *shorts) if plan_for(problem, config).fault(device) is None]
+    return [config for config in (*dots, *configs, *shorts) if fault(Plan(problem, config), device) is None]
 
 
 @functools.lru_cache(maxsize=1024)
 def default_config(problem: Problem, device: Device) -> SkinnyConfig:
     direct = _direct(problem, device)
-    return direct if direct and DirectPlan(problem, direct).fault(device) is None else _with_ring(problem, device)
+    return direct if direct and fault(Plan(problem, direct), device) is None else _with_ring(problem, device)
 
 
 def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
@@ -74,7 +76,7 @@ def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
 
     # [K, N] weights need 128 bytes in a row.
     narrowest = (16 if problem.transpose_rhs else 64) * (2 if problem.gating else 1)
-    if problem.m > 16:  # Every block reads its share of x, which a wide tile pays for.
+    if problem.m > 16:  # Every CTA reads its share of x, which a wide tile pays for.
         widths = [32, 64] if problem.m <= 32 else [64, 32]  # The first wins a tie.
         choices = [(width, split) for width in widths if width >= narrowest for split in (1, 2, 3, 4)]
         if fitting := [choice for choice in choices if fits(*choice)]:

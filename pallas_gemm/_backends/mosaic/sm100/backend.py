@@ -4,7 +4,6 @@ import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
-from pallas_gemm._backends.mosaic.gradient import plans
 from pallas_gemm._backends.mosaic.sm100 import limits
 from pallas_gemm._backends.mosaic.sm100.heuristics import candidate_configs, default_config
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
@@ -52,14 +51,14 @@ def run(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Devic
 
 
 def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
-    return _why_not_here(device) or plans.why_not(problem)
+    return _why_not_here(device) or operands.why_not_transposed(problem)
 
 
 def weight_gradient(
     problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
 ) -> jax.Array:
-    from pallas_gemm._backends.mosaic.gradient import factors
-    from pallas_gemm._backends.mosaic.sm100 import gradient_kernel
+    from pallas_gemm._backends.mosaic.loaders import factors
+    from pallas_gemm._backends.mosaic.sm100 import gradient_kernel, gradient_plan
 
-    inputs = factors.Factors.of(left, right, groups, problem.experts, device)
-    return gradient_kernel.run(plans.for_blackwell(problem, device), inputs, device)
+    inputs = factors.as_arrays(left, right, groups, problem.experts, device)
+    return gradient_kernel.run(gradient_plan.for_blackwell(problem, device), inputs, device)

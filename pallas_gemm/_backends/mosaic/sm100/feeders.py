@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode import weight_scales
 from pallas_gemm._backends.mosaic.decode.decoders import DECODERS, Pair
-from pallas_gemm._backends.mosaic.ops import tma
+from pallas_gemm._backends.mosaic.decode.scales import as_float, first_element
+from pallas_gemm._backends.mosaic.ops import tma, weight_scales
 from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting
 from pallas_gemm._backends.mosaic.ptx import Int, ptx_sm100
 from pallas_gemm._backends.mosaic.sm100 import tensor_core
@@ -129,7 +129,7 @@ class WeightFeeder:
 
             def emit(_: Any, ref: Any, *start: Any) -> list[Any]:
                 expert, line, first = map(Int.of, start)
-                row, words = weight_scales.first_element(w, expert, line + ptx.steady_thread_in_warpgroup()), []
+                row, words = first_element(w, expert, line + ptx.steady_thread_in_warpgroup()), []
                 for along in range(0, count, unit // size):
                     # Past the end of K the weights are zeros, and take the row's last scales.
                     address = ptx.global_address(
@@ -170,7 +170,13 @@ class WeightFeeder:
                 start = stages.tile.expert, line, self._first_scale(step)
                 scales = weight_scales.interpret_gather(w, start, (LANES, self._scales(w)[0]))
                 values = decode(
-                    QArray(values, scales, format.by_row.name, 1.0 if format.has_global_scale else None), plan.x_dtype
+                    QArray(
+                        values,
+                        scales,
+                        format.by_row.name,
+                        1 / DECODERS[format.name].remainder if format.has_global_scale else None,
+                    ),
+                    plan.x_dtype,
                 )
             first = (fed_slot * plan.products.blocks + block) * plan.tile_k + self.index * self._depth
             memory.fed[:, pl.ds(first, self._depth)] = values.astype(plan.x_dtype)
@@ -182,7 +188,7 @@ class WeightFeeder:
         if size == 1 and word_bytes > 1:
             words = [ptx.prmt_byte(word, Int.of(byte)) for word in words for byte in range(word_bytes)]
         decoder = DECODERS[self.stages.plan.problem.w_type]
-        return [decoder.multiplier(weight_scales.as_float(w, bits)) for bits in words]
+        return [decoder.multiplier(as_float(w, bits)) for bits in words]
 
     def _emit(self, sources: list[Any], _: Any, left: Any, fed: Any, scale_bits: Any, *scalars: Any) -> None:
         plan, products, (slot, fed_slot, index) = self.stages.plan, self.stages.plan.products, map(Int.of, scalars)

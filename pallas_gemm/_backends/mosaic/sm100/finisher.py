@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.decode.decoders import DECODERS
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
-from pallas_gemm._backends.mosaic.epilogue.staged_store import StagedStore
+from pallas_gemm._backends.mosaic.epilogue.stores import StagedStore
 from pallas_gemm._backends.mosaic.ops import fragments, launch
 from pallas_gemm._backends.mosaic.sm100 import tensor_core
 from pallas_gemm._backends.mosaic.sm100.plan import GATED_RUN, Plan
@@ -27,7 +27,7 @@ def store_for(plan: Plan, refs: Arrays, out: Any, buffers: Any, index: Any) -> S
     if plan.config.swap and operands.gate_and_up_are_interleaved(plan.problem, refs.w):
         layout = tensor_core.DEINTERLEAVED
     swizzle = plan.swizzle("out_swizzle")
-    return StagedStore(plan.problem, layout, out, buffers, index, swizzle, slides=False)
+    return StagedStore(plan.problem.outputs[0], layout, out, buffers, index, swizzle, slides=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,24 +91,13 @@ class Finisher:
 
     def write(self, turn: Any, read: Callable[[int], jax.Array], stored: Any) -> None:
         """`read(part)` gives the fragment's sums, and `stored` counts this warpgroup's fragments of earlier tiles."""
-        finish = TileEpilogue(self.stages.refs, self.store, self._tile(turn), strips=1)
-        ahead, factors = finish.load_ahead(), [self._global_scales(turn, part) for part in range(self.plan.parts)]
-        finish.write(
-            lambda part, *_: functools.reduce(jnp.multiply, factors[part], read(part)),
-            self.store.rows,
-            ahead,
-            stored + turn,
-        )
+        finish = self._epilogue(turn)
+        finish.write(lambda part, *_: read(part), self.store.rows, finish.load_ahead(), stored + turn)
 
-    def _global_scales(self, turn: Any, part: int) -> Sequence[Any]:
-        plan, stages, format = self.plan, self.stages, self.plan.problem.w_format
-        if format is None or not format.has_global_scale:
-            return []
-        load, (w, line) = functools.partial(fragments.load, self.layout, self.store.rows), self.weights(turn, part)
-        of_w = load(w.global_scale, (stages.tile.expert, 0, line), transposed=True)
-        if plan.mainloop == "decoding":
-            return [of_w if launch.interpreting() else of_w * DECODERS[format.name].remainder]
-        return [of_w, load(stages.refs.x.global_scale, (stages.tile.plane, stages.first_row + self.corner(turn)[0], 0))]
+    def _epilogue(self, turn: Any) -> TileEpilogue:
+        plan, format = self.plan, self.plan.problem.w_format
+        remainder = DECODERS[format.name].remainder if format and plan.mainloop == "decoding" else 1.0
+        return TileEpilogue(plan.problem, self.stages.refs, [self.store], self._tile(turn), 1, remainder)
 
     def write_sums(self, position: Any, stored: Any) -> Any:
         """Finishes a tile whose sums are whole in tensor memory, and returns the next position in their ring."""
@@ -126,7 +115,7 @@ class Finisher:
     def write_fill(self, stored: Any) -> None:
         @pl.loop(0, self.turns)
         def _(turn: Any) -> None:
-            TileEpilogue(self.stages.refs, self.store, self._tile(turn), strips=1).write_fill(stored + turn)
+            self._epilogue(turn).write_fill(stored + turn)
 
     def if_it_has_rows[T](self, turn: int, action: Callable[[], T], otherwise: T) -> T:
         if not self.plan.config.swap and (turn + 1) * self.plan.rings.finishers <= self.most_fragments:

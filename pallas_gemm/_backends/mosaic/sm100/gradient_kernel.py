@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic.gradient.factors import Factors, Share
-from pallas_gemm._backends.mosaic.gradient.plans import BOX_COLUMNS
-from pallas_gemm._backends.mosaic.ops import launch
-from pallas_gemm._backends.mosaic.pipeline.persistent import cluster_count, for_each_tile
+from pallas_gemm._backends.mosaic.loaders.factors import BOX_COLUMNS, FactorLoader
+from pallas_gemm._backends.mosaic.ops import launch, tma
+from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
+from pallas_gemm._backends.mosaic.pipeline.k_ranges import Cursor, ExpertRows
+from pallas_gemm._backends.mosaic.pipeline.scheduler import cluster_count
 from pallas_gemm._backends.mosaic.sm100.finisher import Finisher, store_for
 from pallas_gemm._backends.mosaic.sm100.pipeline import Barriers, Pipeline, Position
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
 from pallas_gemm._backends.mosaic.sm100.stages import Stages, Strips
 from pallas_gemm._backends.mosaic.sm100.tensor_core import Memory
 from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Schedule, Tile
 
 
@@ -28,11 +30,11 @@ class _Scratch(NamedTuple):
     barriers: Barriers
 
 
-def run(plan: Plan, factors: Factors, device: Device) -> jax.Array:
+def run(plan: Plan, factors: Arrays, device: Device) -> jax.Array:
     schedule = plan.schedule(fills=False)
     clusters = cluster_count(schedule, plan.cluster_size, device)
 
-    def body(refs: Factors, out: Any, scratch: _Scratch) -> None:
+    def body(refs: Arrays, out: Any, scratch: _Scratch) -> None:
         pipeline = Pipeline(plan.rings, plan.products, scratch.barriers, scratch.memory)
         block = _Block(plan, schedule, clusters, refs, pipeline)
         pipeline.run(functools.partial(block.finish, out, scratch.out), [block.load, block.issue])
@@ -63,38 +65,50 @@ class _Block:
     plan: Plan
     schedule: Schedule
     clusters: int
-    factors: Factors
+    factors: Arrays
     pipeline: Pipeline
 
     def _for_each[C](self, visit: Callable[[Tile, C], C], carry: C) -> C:
         """A cluster is one block or one pair, which has each tile whole."""
-        return for_each_tile(self.schedule, self.clusters, 0, visit, carry)
+        cluster = jax.lax.axis_index(launch.CLUSTER_AXIS)
+        rows = ExpertRows(self.factors.groups)
+        return self.schedule.walk(
+            lambda tile, carry: visit(rows.of(tile), carry),
+            carry,
+            groups=None,
+            lanes=current_lanes(),
+            cluster=cluster,
+            clusters=self.clusters,
+            rank=0,
+        )
 
     def load(self) -> None:
         factors, memory, ring = self.factors, self.pipeline.memory, self.pipeline.barriers.stages
 
-        def share(source: Any, column: Any, lines: int, target: Any) -> Share:
-            return Share(source, column + self.pipeline.place_in_pair * lines, lines, target)
+        def boxes(factor: Any, lines: int, target: Any, tile: Tile, cursor: Cursor, slot: Any) -> list[tma.Box]:
+            loader = FactorLoader(factor, lines, self.plan.x_dtype, skipped=self.pipeline.place_in_pair * lines)
+            return loader.boxes(factors, tile, cursor, target, slot)
 
         def load_tile(tile: Tile, position: Any) -> Any:
-            shares = [
-                share(factors.left, tile.row, self.plan.x.lines, memory.left),
-                share(factors.right, tile.column, self.plan.w.lines, memory.right),
-            ]
-            return factors.load(tile, shares, ring, position)
+            def load_stage(_: Any, cursor: Cursor, position: Any) -> Any:
+                slot = ring.slot(position)
+                sides = ("x", self.plan.x.lines, memory.left), ("w", self.plan.w.lines, memory.right)
+                ring.wait_until_empty(slot, position)
+                tma.load([box for side in sides for box in boxes(*side, tile, cursor, slot)], ring.full, slot)
+                return position + 1
+
+            return ExpertRows(factors.groups).walk(tile, load_stage, position)
 
         ring.drain(self._for_each(load_tile, jnp.int32(0)))
 
     def issue(self) -> None:
         def for_each(visit: Callable[[Any, Any, Position], Position]) -> Position:
-            return self._for_each(
-                lambda tile, at: visit(self.factors.steps(tile), self.plan.mma_n, at), Position.start()
-            )
+            return self._for_each(lambda tile, at: visit(tile.steps, self.plan.mma_n, at), Position.start())
 
         self.pipeline.issue(for_each)
 
     def finish(self, out: Any, buffers: Any, index: Any) -> None:
-        refs = self.factors.as_product
+        refs = self.factors
         store = store_for(self.plan, refs, out, buffers, index)
 
         def write_tile(tile: Tile, counts: tuple[Any, Any]) -> tuple[Any, Any]:

@@ -15,10 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic.decode import weight_scales
-from pallas_gemm._backends.mosaic.ops import launch, tma
-from pallas_gemm._backends.mosaic.pipeline.persistent import cluster_count, for_each_tile
-from pallas_gemm._backends.mosaic.pipeline.ring import TileQueue
+from pallas_gemm._backends.mosaic.ops import launch, tma, weight_scales
+from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps
+from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue, cluster_count
 from pallas_gemm._backends.mosaic.sm100.feeders import ScaleFeeder, WeightFeeder
 from pallas_gemm._backends.mosaic.sm100.finisher import Finisher, store_for
 from pallas_gemm._backends.mosaic.sm100.pipeline import Barriers, Pipeline, Position
@@ -27,7 +26,6 @@ from pallas_gemm._backends.mosaic.sm100.promotion import Promotion
 from pallas_gemm._backends.mosaic.sm100.stages import Stages, Strips, box_count
 from pallas_gemm._backends.mosaic.sm100.tensor_core import Memory
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import SKIPPED
 from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Schedule, Tile, quotient
 
@@ -87,8 +85,11 @@ class _Block:
 
     def deal(self) -> None:
         """Both blocks of a pair work out the same tiles."""
-        tiles, rank = self.scratch.tiles, quotient(lax.axis_index(launch.RANK_AXIS), self.plan.ctas)
-        tiles.close(for_each_tile(self.schedule, self.clusters, rank, tiles.push, jnp.int32(0), self.refs.groups))
+        self._scheduler.deal(quotient(launch.cta_rank(), self.plan.ctas), self.refs.groups)
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self.schedule, self.clusters, self.scratch.tiles, EqualSteps(self.plan.steps))
 
     def _for_each[C](
         self,
@@ -96,17 +97,14 @@ class _Block:
         carry: C,
         *,
         as_warp: bool,
-        fill: Callable[[Stages, C], C] | None = None,
+        fill: Callable[[Stages, C], C] = lambda stages, carry: carry,
     ) -> C:
-        def visit(tile: Tile, carry: C) -> C:
-            stages = Stages(self.plan, self.refs, self.pipeline, self.scratch.strips, tile)
-            if not self.schedule.fills:
-                return product(stages, carry)
-            return lax.cond(
-                tile.expert != SKIPPED, lambda: product(stages, carry), lambda: fill(stages, carry) if fill else carry
+        def on_stages(visit: Callable[[Stages, C], C]) -> Callable[[Tile, C], C]:
+            return lambda tile, carry: visit(
+                Stages(self.plan, self.refs, self.pipeline, self.scratch.strips, tile), carry
             )
 
-        return self.scratch.tiles.for_each(visit, carry, as_warp=as_warp)
+        return self._scheduler.for_each_product(on_stages(product), carry, as_warp=as_warp, fill=on_stages(fill))
 
     def load(self) -> None:
         plan, ring = self.plan, self.scratch.barriers.stages

@@ -15,8 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import launch
+from pallas_gemm._backends.mosaic.ops import launch, sync
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
+from pallas_gemm._backends.mosaic.ops.scratch import mbarriers
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.ptx import Int, ptx_sm100
 from pallas_gemm._backends.mosaic.sm100 import model, tensor_core
@@ -44,7 +45,7 @@ class Barriers(NamedTuple):
         threads = rings.finishers + rings.feeders + 3
         return cls(
             stages=Ring(
-                plgpu.Barrier(num_arrivals=copies if interpreting() else 1, num_barriers=rings.stages),
+                mbarriers(rings.stages, sync.arrivals_of(copies)),
                 counting(rings.stages, others=rings.cluster_size // rings.ctas, warpgroups=scale_readers),
             ),
             sums=Ring(
@@ -141,7 +142,7 @@ class Pipeline:
             fed.wait_until_empty(fed_slot, position)
             stages.wait_until_full(slot)
             carry = write(index, slot, fed_slot, carry)
-            fence_shared_memory()
+            sync.fence_proxy_async()
             self._tell_leader(fed.full, fed_slot)
             return position + 1, carry
 
@@ -212,14 +213,6 @@ class Pipeline:
         slot = ring.slot(position)
         ring.wait_until_full(slot)
         result = read(slot)
-        fence_shared_memory()
+        sync.fence_proxy_async()
         self._signal(ring.empty, slot, size, size)
         return result
-
-
-def fence_shared_memory() -> None:
-    """Orders a thread's reads and writes before those of TMA and the tensor core."""
-    if interpreting():
-        plgpu.commit_smem()
-    else:
-        native(lambda _: ptx.fence_proxy_async())

@@ -1,28 +1,16 @@
-"""The "hopper" backend, as dispatch sees it."""
+"""The "hopper" backend, as dispatch sees it.
+
+The rest of the folder is imported late, because it needs Pallas, which is slow to import and of no use off this GPU.
+"""
 
 import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
-from pallas_gemm._backends.mosaic.gradient import plans
-from pallas_gemm._backends.mosaic.sm90 import mirror
-from pallas_gemm._backends.mosaic.sm90.heuristics import candidate_configs, default_config
-from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
 from pallas_gemm.configs import HopperConfig
-
-__all__ = [
-    "candidate_configs",
-    "config_fault",
-    "default_config",
-    "run",
-    "weight_gradient",
-    "why_no_weight_gradient",
-    "why_not",
-    "why_slow",
-]
 
 
 def _why_not_here(device: Device) -> str | None:
@@ -30,38 +18,48 @@ def _why_not_here(device: Device) -> str | None:
 
 
 def why_not(problem: Problem, device: Device) -> str | None:
-    if reason := _why_not_here(device):
-        return reason
-    return operands.why_not_on_tensor_cores(problem)
+    return _why_not_here(device) or operands.why_not_on_tensor_cores(problem)
 
 
 def why_slow(problem: Problem, device: Device) -> str | None:
     return crossover.why_xla_is_faster(problem)
 
 
+def default_config(problem: Problem, device: Device) -> HopperConfig:
+    from pallas_gemm._backends.mosaic.sm90 import heuristics
+
+    return heuristics.default_config(problem, device)
+
+
+def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
+    from pallas_gemm._backends.mosaic.sm90 import heuristics
+
+    return heuristics.candidate_configs(problem, device)
+
+
 def config_fault(problem: Problem, config: HopperConfig, device: Device) -> str | None:
-    return Plan(problem, config).fault() if config.swap is True else mirror.fault(problem, config)
+    from pallas_gemm._backends.mosaic.sm90 import transposed
+
+    return transposed.fault(problem, config)
 
 
 def run(problem: Problem, arrays: Arrays, config: HopperConfig, device: Device) -> jax.Array:
-    # Imported late, because importing Pallas is slow and dispatch does not need it.
-    from pallas_gemm._backends.mosaic.sm90 import kernel
+    from pallas_gemm._backends.mosaic.sm90 import kernel, transposed
 
-    arrays = operands.prepared(problem, arrays, Plan(problem, config).x_dtype)
-    if config.swap:
-        return kernel.run(Plan(problem, config), arrays, device)
-    return kernel.run(mirror.plan(problem, config), mirror.arrays(problem, arrays), device)
+    mainloop = transposed.mainloop(problem, config)
+    arrays = operands.prepared(problem, arrays, mainloop.x_dtype)
+    return kernel.run(mainloop, arrays if config.swap else transposed.arrays(problem, arrays), device)[0]
 
 
 def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
-    return _why_not_here(device) or plans.why_not(problem)
+    return _why_not_here(device) or operands.why_not_transposed(problem)
 
 
 def weight_gradient(
     problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
 ) -> jax.Array:
-    from pallas_gemm._backends.mosaic.gradient import factors
-    from pallas_gemm._backends.mosaic.sm90 import gradient_kernel
+    from pallas_gemm._backends.mosaic.loaders import factors
+    from pallas_gemm._backends.mosaic.sm90 import heuristics, kernel
 
-    inputs = factors.Factors.of(left, right, groups, problem.experts, device)
-    return gradient_kernel.run(plans.for_hopper(problem, device), inputs, device)
+    arrays = factors.as_arrays(left, right, groups, problem.experts, device)
+    return kernel.run(heuristics.for_weight_gradient(problem, device), arrays, device)[0]

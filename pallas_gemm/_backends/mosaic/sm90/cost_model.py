@@ -1,99 +1,94 @@
-"""Estimates the Hopper kernel's time, from waves of tiles, bytes moved and instruction times."""
+"""Estimates the Hopper kernel's time, from waves of tiles, bytes moved and instruction times.
+
+`benchmarks/fit_cost_model.py` fits the `COSTS` here and in the mainloops to measured times, so that the fastest
+config comes first. The sum is only a rough time.
+"""
 
 import math
 
-from pallas_gemm._backends.mosaic.sm90.plan import LEFT_ROWS, Plan
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
+from pallas_gemm._backends.mosaic.sm90.plan import cluster_size
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.schedule import ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
 
-# In nanoseconds, fitted to H200 timings so that the fastest config comes first. The sum is only a rough time.
-_CYCLE = 0.59
-_ROW_INTO_BLOCK = 1.36  # 128 bytes into shared memory.
-_APART_IN_K = 0.4  # More for each further block of a split: only neighbours that ask for one line share its trip.
-_ROW_READ_AGAIN = 0.5
-_ABSENT_ROW = 2.5  # TMA is slower to fill one with zeros than to load one.
-_ROW_OUT_OF_L2 = 0.17  # The chip is limited by power, so these bytes cost time even when they overlap.
-_ELEMENT_OF_EPILOGUE = 0.045
-_ADDING_SPLITS = 500
-_ELEMENT_SENT = 0.1
-_FP8_STAGE = 50
-_FP8_WAIT = 100  # For 64 rows' partial sums, which then take _FP8_COLUMN for each column of the tile.
-_FP8_COLUMN = 1.0
-_DECODING_CYCLES = 28  # For one instruction's weights. They add to the instruction's own.
-_DECODING_START = 400  # Cycles, for each stage.
-_LONE_CONSUMER = 1.13  # With no second warp to fill its waits.
-_SHORT_PAIRING = 1.05  # One wave is too short to meet the power limit, so pairing only adds waiting.
-_SHORT_SHARING_OF_X = 1.15
-_LOADING_SHARE = 0.08  # Of the shorter of loading and multiplying, which never quite hides behind the longer.
-MIRRORING = 1.02  # A transposed store takes more and smaller steps.
-
-_IN_LARGE_CLUSTERS = 0.88  # The share of multiprocessors that clusters of more than two can count on.
+COSTS = {
+    # These are nanoseconds. A row is 128 bytes.
+    "row_into_cta": 1.36,
+    "row_read_again": 0.5,
+    "absent_row": 2.5,  # TMA is slower to fill one with zeros than to load one.
+    "row_out_of_l2": 0.17,  # The chip is limited by power, so these bytes cost time even when they overlap.
+    "element_of_epilogue": 0.045,
+    "adding_splits": 500.0,
+    "element_sent": 0.1,
+    # These are factors.
+    "apart_in_k": 0.4,  # Only neighbours that ask for one line share its trip, so a split's further CTAs cost more.
+    "short_pairing": 1.05,  # One wave is too short to meet the power limit, so pairing only adds waiting.
+    "short_multicast_of_x": 1.15,
+    "loading_share": 0.08,  # The shorter of loading and multiplying never quite hides behind the longer.
+    "transposing": 1.02,  # A transposed store takes more and smaller steps.
+}
+_IN_LARGE_CLUSTERS = 0.88  # Clusters of more than two can count on this share of the multiprocessors.
 
 
-def mean_rows(problem: Problem) -> int:
-    return max(ceil_div(problem.m, problem.groups or 1), 1)
-
-
-def _row_tiles(problem: Problem, config: HopperConfig) -> float:
+def _row_tiles(problem: Problem, rows: int) -> float:
     """The clusters' tiles along a batch entry or a mean group. Uneven groups waste half of one."""
-    tiles = mean_rows(problem) / (config.tile_m * config.cluster_m)
+    tiles = problem.mean_rows / rows
     return math.ceil(tiles) if problem.groups is None else max(tiles + 0.5, 1)
 
 
-def height(problem: Problem, config: HopperConfig) -> int:
-    rows = math.ceil(mean_rows(problem) / _row_tiles(problem, config) / config.cluster_m)
+def height(problem: Problem, config: HopperConfig, tile_m: int) -> int:
+    """That of a mean tile, if tiles have at most `tile_m` rows."""
+    rows = math.ceil(problem.mean_rows / _row_tiles(problem, tile_m * config.cluster_m) / config.cluster_m)
     return round_up(rows, min(config.row_step, 16))
 
 
-def waves(problem: Problem, config: HopperConfig, device: Device) -> float:
-    plan = Plan(problem, config)
+def tiles(mainloop: Mainloop) -> float:
+    problem, config = mainloop.problem, mainloop.config
     spans = problem.batch if problem.groups is None else min(problem.groups, problem.m)
-    tiles = spans * _row_tiles(problem, config) * plan.schedule(fills=False).column_tiles
-    cores = device.cores if plan.cluster_size <= 2 else int(device.cores * _IN_LARGE_CLUSTERS)
-    return tiles / max(cores // plan.cluster_size, 1)
+    return spans * _row_tiles(problem, config.tile_m * config.cluster_m) * mainloop.schedule.column_tiles
 
 
-def _multiplying(plan: Plan, rows: int) -> float:
-    """The nanoseconds that a stage's products take."""
-    config = plan.config
-    if plan.mainloop == "fp8":
-        return _FP8_STAGE + ceil_div(rows, LEFT_ROWS) * (_FP8_WAIT + config.tile_n * _FP8_COLUMN)
-    instructions = config.tile_n / 64 * plan.x_boxes * 4
-    if plan.mainloop == "plain":  # A wgmma takes rows / 2 cycles, or as long as shared memory needs to feed it.
-        return instructions * max(rows / 2, 32 + rows / 4) * _CYCLE
-    cycles = _DECODING_CYCLES + (rows / 4 if plan.by_mma else max(rows / 2, 24))
-    return (instructions * cycles + _DECODING_START) * _CYCLE * (_LONE_CONSUMER if config.pingpong else 1)
+def tiles_in_a_wave(cluster_size: int, device: Device) -> int:
+    return max((device.cores if cluster_size <= 2 else int(device.cores * _IN_LARGE_CLUSTERS)) // cluster_size, 1)
 
 
-def _read_again(plan: Plan, x_rows: float, w_rows: float) -> float:
+def waves(mainloop: Mainloop, device: Device) -> float:
+    return tiles(mainloop) / tiles_in_a_wave(cluster_size(mainloop), device)
+
+
+def _read_again(problem: Problem, config: HopperConfig, x_rows: float, w_rows: float) -> float:
     """A stage's rows of an operand that is far the larger, if other clusters wait for the same from memory."""
-    problem, config = plan.problem, plan.config
     if config.tile_m * config.cluster_m < problem.m < problem.n / 8:
         return w_rows
     return x_rows if config.tile_n * config.cluster_n < problem.n < problem.m / 8 else 0
 
 
-def _stage(plan: Plan, rows: int) -> float:
-    problem, config = plan.problem, plan.config
-    x_rows, w_rows = rows * plan.x_boxes, config.tile_n * plan.w_row_bytes / 128
-    from_l2 = (x_rows / config.cluster_n + w_rows / config.cluster_m) * _ROW_OUT_OF_L2
-    loading = (x_rows + w_rows) * _ROW_INTO_BLOCK
-    loading *= 1 + _APART_IN_K * min(config.split_k - 1, 2)
+def _stage(mainloop: Mainloop, rows: int, split_k: int) -> float:
+    problem, config = mainloop.problem, mainloop.config
+    x_rows, w_rows = rows * mainloop.x_boxes, config.tile_n * mainloop.w_row_bytes / 128
+    from_l2 = (x_rows / config.cluster_n + w_rows / config.cluster_m) * COSTS["row_out_of_l2"]
+    loading = (x_rows + w_rows) * COSTS["row_into_cta"]
+    loading *= 1 + COSTS["apart_in_k"] * min(split_k - 1, 2)
     if problem.groups is None:
-        loading += _read_again(plan, x_rows, w_rows) * _ROW_READ_AGAIN
-        loading += -problem.n % config.tile_n / ceil_div(max(problem.n, 1), config.tile_n) * _ABSENT_ROW
-    shorter, longer = sorted([_multiplying(plan, rows) + from_l2, loading])
-    return longer + _LOADING_SHARE * shorter
+        loading += _read_again(problem, config, x_rows, w_rows) * COSTS["row_read_again"]
+        loading += -problem.n % config.tile_n / ceil_div(max(problem.n, 1), config.tile_n) * COSTS["absent_row"]
+    shorter, longer = sorted([mainloop.stage_nanoseconds(rows) + from_l2, loading])
+    return longer + COSTS["loading_share"] * shorter
 
 
-def nanoseconds(problem: Problem, config: HopperConfig, device: Device) -> float:
-    plan, rows, count = Plan(problem, config), height(problem, config), waves(problem, config, device)
-    mainloop, epilogue = plan.steps * _stage(plan, rows), rows * config.tile_n * _ELEMENT_OF_EPILOGUE
-    if config.split_k > 1:
-        return math.ceil(count) * (mainloop + epilogue + _ADDING_SPLITS + plan.inbox_bytes / 4 * _ELEMENT_SENT)
-    if count <= 1 and plan.cluster_size > 1:
-        mainloop *= _SHORT_PAIRING if config.cluster_m > 1 else _SHORT_SHARING_OF_X
+def nanoseconds(mainloop: Mainloop, split_k: int, device: Device) -> float:
+    """It takes `split_k` in the place of the config's, so that one mainloop serves for all its splits."""
+    problem, config = mainloop.problem, mainloop.config
+    rows, size = height(problem, config, config.tile_m), config.cluster_m * config.cluster_n * split_k
+    count = tiles(mainloop) / tiles_in_a_wave(size, device)
+    products = ceil_div(mainloop.all_steps, split_k) * _stage(mainloop, rows, split_k)
+    epilogue = rows * config.tile_n * COSTS["element_of_epilogue"]
+    if split_k > 1:
+        sent = (split_k - 1) * mainloop.tallest * config.tile_n
+        return math.ceil(count) * (products + epilogue + COSTS["adding_splits"] + sent * COSTS["element_sent"])
+    if count <= 1 and size > 1:
+        products *= COSTS["short_pairing" if config.cluster_m > 1 else "short_multicast_of_x"]
     count = max(count if problem.groups else math.ceil(count), 1)
-    return count * mainloop + epilogue * (1.5 if config.pingpong else count)
+    return count * products + epilogue * (1.5 if config.pingpong else count)

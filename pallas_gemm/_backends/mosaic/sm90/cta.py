@@ -1,76 +1,118 @@
-"""What the roles of one block of the SM90 kernel share."""
+"""What the roles of one CTA of the SM90 kernel share. docs/kernels.md lists its barriers."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+import jax
+import jax.numpy as jnp
 
-from pallas_gemm._backends.mosaic import epilogue
-from pallas_gemm._backends.mosaic.epilogue.staged_store import StagedStore
-from pallas_gemm._backends.mosaic.ops import fragments
+from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
+from pallas_gemm._backends.mosaic.epilogue.stores import PacedStore, StagedStore
+from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleBuffer
+from pallas_gemm._backends.mosaic.ops import split_k, sync, tma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
-from pallas_gemm._backends.mosaic.pipeline.ring import Ring, TileQueue, barrier_writes
-from pallas_gemm._backends.mosaic.sm90.paced_store import PacedStore
-from pallas_gemm._backends.mosaic.sm90.plan import CONSUMERS, Plan
-from pallas_gemm._backends.mosaic.sm90.split_sums import Inbox
-from pallas_gemm._backends.mosaic.sm90.stages import Buffers, Stages
-from pallas_gemm._core.grouping import SKIPPED
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Schedule, Tile
+from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
+from pallas_gemm._backends.mosaic.pipeline.ring import Ring
+from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS
+from pallas_gemm._backends.mosaic.sm90.plan import Plan
+from pallas_gemm._core.problem import Arrays, Output
+from pallas_gemm._core.schedule import Tile
+from pallas_gemm._core.types import Ref, Scalar
+
+
+def _store_shape(plan: Plan, output: Output) -> tuple[int, int]:
+    return (COLUMNS, plan.store_rows) if output.is_transposed else (plan.store_rows, COLUMNS)
 
 
 class Scratch(NamedTuple):
-    buffers: Buffers
-    out: Any
+    operands: list[Ref]  # There is one for each loader.
+    scales: ScaleBuffer | None
+    outputs: list[Ref]
     stages: Ring
     tiles: TileQueue
-    staged: Ring | None  # Its one slot is all of `out`, if stores are paced.
-    inbox: Inbox | None
+    staged: Ring | None  # Its one slot is all of `outputs`, if stores are paced.
+    addends: split_k.Scratch | None
+    twins: list[Ref]
 
     @classmethod
     def of(cls, plan: Plan, helpers: int) -> "Scratch":
-        out_tile = (COLUMNS, plan.store_rows) if plan.problem.transpose_out else (plan.store_rows, COLUMNS)
+        mainloop, loaders = plan.mainloop, plan.mainloop.loaders
+        readers, turns = mainloop.readers, CONSUMERS // mainloop.readers
+        writes = sync.arrivals_of(sum(loader.copies for loader in loaders))
         return cls(
-            buffers=Buffers.scratch(plan),
-            out=plgpu.SMEM((CONSUMERS, plan.store_buffers, *out_tile), plan.problem.out_dtype),
-            stages=Ring.scratch(
-                plan.stages,
-                writes=barrier_writes(plan.config.tile_n // plan.w_box_rows + plan.x_boxes),
-                readers=plan.readers,
-                lanes=plan.lanes,
-                shared=plan.config.split_k == 1,
-            ),
+            operands=[loader.stage.scratch(plan.stages) for loader in loaders],
+            scales=plan.scale_loader.scratch(readers, turns) if plan.scale_loader else None,
+            outputs=[
+                shared_memory((CONSUMERS, plan.store_buffers, *_store_shape(plan, output)), output.dtype)
+                for output in mainloop.problem.outputs
+            ],
+            stages=Ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
             tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1),
             staged=Ring.scratch(1, writes=CONSUMERS, readers=1) if plan.paces_stores else None,
-            inbox=Inbox.scratch(plan) if plan.config.split_k > 1 else None,
+            addends=plan.reduction.scratch(plan.clusters) if plan.reduction else None,
+            twins=mainloop.scratch(),
         )
 
 
+class Progress(NamedTuple):
+    """How many tiles of products, and how many stages, a role has passed."""
+
+    tiles: jax.Array
+    stages: jax.Array
+
+    @classmethod
+    def start(cls) -> "Progress":
+        return cls(jnp.int32(0), jnp.int32(0))
+
+    def after(self, tile: Tile) -> "Progress":
+        return Progress(self.tiles + 1, self.stages + tile.steps)
+
+
 @dataclasses.dataclass(frozen=True)
-class Block:
+class Cta:
     plan: Plan
-    schedule: Schedule
-    clusters: int
     refs: Arrays
-    out: Any
+    outputs: list[Ref]
     scratch: Scratch
-    stand_in: Any = None  # For the interpreter's `SplitSums`.
 
-    def by_kind(self, tile: Tile, product: Any, fill: Any) -> Any:
-        return lax.cond(tile.expert != SKIPPED, product, fill) if self.schedule.fills else product()
-
-    def stages(self, tile: Tile, products: Any, first_w_row: Any = 0) -> Stages:
-        return Stages(self.plan, self.refs, self.scratch.buffers, tile, products, first_w_row)
-
-    def epilogue(self, tile: Tile, consumer: Any) -> epilogue.TileEpilogue:
-        """For the consumer's columns of the tile."""
+    @property
+    def scheduler(self) -> Scheduler:
         plan = self.plan
-        own = tile if plan.config.pingpong else tile._replace(column=tile.column + consumer * (plan.strips * COLUMNS))
-        return epilogue.TileEpilogue(self.refs, self.store(consumer), own, plan.strips)
+        return Scheduler(plan.schedule, plan.clusters, self.scratch.tiles, plan.mainloop.k_ranges(self.refs))
 
-    def store(self, consumer: Any) -> StagedStore:
-        plan, kind = self.plan, PacedStore if self.plan.paces_stores else StagedStore
-        layout = fragments.ROWS_ON_LEFT if plan.mainloop == "fp8" else epilogue.layout_for(plan.problem, self.refs)
-        whole = plan.problem.groups is None and plan.config.row_step % plan.store_rows == 0
-        return kind(plan.problem, layout, self.out, self.scratch.out, consumer, plan.store_swizzle, whole)
+    def position(self, progress: Progress) -> jax.Array:
+        """The place of the next stage in their ring."""
+        return self.scheduler.k_ranges.steps_before(*progress)
+
+    def turn(self, tiles: Scalar) -> Scalar:
+        """Which consumer takes a tile after so many, if they take turns."""
+        return tiles & 1 if self.plan.mainloop.config.pingpong else 0
+
+    def first_column(self, consumer: Scalar, width: int) -> Scalar:
+        """Where a consumer's `width` columns start, within a tile."""
+        return 0 if self.plan.mainloop.config.pingpong else consumer * width
+
+    def stores(self, consumer: Scalar) -> list[StagedStore | PacedStore]:
+        plan, mainloop = self.plan, self.plan.mainloop
+        kind, layout = PacedStore if plan.paces_stores else StagedStore, mainloop.layout(self.refs)
+        is_whole = mainloop.problem.groups is None and mainloop.config.row_step % plan.store_rows == 0
+        return [
+            kind(
+                output,
+                layout,
+                out,
+                buffers,
+                consumer,
+                min(buffers.shape[-1] * output.dtype.itemsize, tma.ROW_BYTES),
+                is_whole,
+            )
+            for output, out, buffers in zip(mainloop.problem.outputs, self.outputs, self.scratch.outputs, strict=True)
+        ]
+
+    def epilogue(self, tile: Tile, consumer: Scalar) -> TileEpilogue:
+        """It is for the consumer's columns of the tile."""
+        plan = self.plan
+        own = tile._replace(column=tile.column + self.first_column(consumer, plan.strips * COLUMNS))
+        stores, remainder = self.stores(consumer), plan.mainloop.remainder
+        return TileEpilogue(plan.mainloop.problem, self.refs, stores, own, plan.strips, remainder)

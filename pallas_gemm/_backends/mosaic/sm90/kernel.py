@@ -5,102 +5,78 @@ consumer warpgroups multiply them, then finish and store the tile while the next
 Some plans have a warp for the scales of blockwise FP8, and one that paces the stores.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from pallas_gemm._backends.mosaic.decode import weight_scales
-from pallas_gemm._backends.mosaic.ops import launch, tma
-from pallas_gemm._backends.mosaic.pipeline.persistent import cluster_count, for_each_tile
-from pallas_gemm._backends.mosaic.sm90 import paced_store, split_sums
-from pallas_gemm._backends.mosaic.sm90.consumer import MAINLOOPS, Consumer
-from pallas_gemm._backends.mosaic.sm90.cta import Block, Scratch
-from pallas_gemm._backends.mosaic.sm90.mainloops.fp8_scales import ScaleRing
-from pallas_gemm._backends.mosaic.sm90.plan import CONSUMERS, Plan
-from pallas_gemm._backends.mosaic.sm90.stages import Stages
+from pallas_gemm._backends.mosaic.ops import accumulators, launch, tma
+from pallas_gemm._backends.mosaic.sm90.consumer import Consumer
+from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress, Scratch
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
+from pallas_gemm._backends.mosaic.sm90.pacer import pace_stores
+from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Tile
+from pallas_gemm._core.types import Ref
 
 
-def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
-    """`arrays` come from `operands.prepared`."""
-    schedule, is_split = plan.schedule(fills=arrays.fill is not None), plan.config.split_k > 1
-    clusters = schedule.most_tiles if is_split else cluster_count(schedule, plan.cluster_size, device)
-    plan = dataclasses.replace(plan, is_long=schedule.most_tiles > 2 * clusters)
-    helpers = [_produce, _deal, *[_bring_scales] * bool(plan.scale_ring), *[_pace_stores] * plan.paces_stores]
+def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[jax.Array]:
+    """`arrays` come from `operands.prepared`. It returns the problem's outputs."""
+    plan = Plan.of(mainloop, device, fills=arrays.fill is not None)
+    helpers = [_produce, _deal, *[_load_scales] * bool(plan.scale_loader), *[pace_stores] * plan.paces_stores]
 
-    def body(refs: Arrays, out: Any, scratch: Scratch, *stand_ins: Any) -> None:
-        launch.declare_accumulators(MAINLOOPS[plan.mainloop].registers(plan))
-        block = Block(plan, schedule, clusters, refs, out, scratch, *stand_ins)
-        roles = [functools.partial(helper, block) for helper in helpers]
-        launch.run_roles(lambda index: Consumer(block, index).run(), CONSUMERS, roles)
+    def body(refs: Arrays, outputs: list[Ref], scratch: Scratch) -> None:
+        accumulators.declare(mainloop.sums(scratch.twins).numbers.stop)
+        cta = Cta(plan, refs, outputs, scratch)
+        roles = [functools.partial(helper, cta) for helper in helpers]
+        launch.run_roles(lambda index: Consumer(cta, index).run(), CONSUMERS, roles)
 
     return launch.launch(
         body,
         arrays,
-        out=plan.problem.out,
+        out=[output.type for output in mainloop.problem.outputs],
         scratch=functools.partial(Scratch.of, plan, len(helpers)),
-        clusters=clusters,
+        clusters=plan.clusters,
         cluster_size=plan.cluster_size,
         threads=CONSUMERS + (len(helpers) if device.simulated else 1),
-        name="pallas_gemm_hopper",
+        name=mainloop.kernel_name,
         simulated=device.simulated,
-        stand_ins=[split_sums.stand_in(plan, clusters)] if device.simulated and is_split else [],
     )
 
 
-def _deal(block: Block) -> None:
-    tiles, rank = block.scratch.tiles, lax.axis_index(launch.RANK_AXIS)
-    tiles.close(for_each_tile(block.schedule, block.clusters, rank, tiles.push, jnp.int32(0), block.refs.groups))
+def _deal(cta: Cta) -> None:
+    cta.scheduler.deal(launch.cta_rank(), cta.refs.groups)
 
 
-def _for_each_product(block: Block, load: Callable[[Stages], None]) -> Any:
-    """For a helper warp. Returns how many tiles of products there were."""
+def _produce(cta: Cta) -> None:
+    refs, ring, loaders = cta.refs, cta.scratch.stages, cta.plan.mainloop.loaders
 
-    def take(tile: Tile, products: Any) -> Any:
-        def product() -> Any:
-            load(block.stages(tile, products))
-            return products + 1
+    def load_tile(tile: Tile, progress: Progress) -> Progress:
+        first = cta.position(progress)
 
-        return block.by_kind(tile, product, lambda: products)
-
-    return block.scratch.tiles.for_each(take, jnp.int32(0), as_warp=True)
-
-
-def _produce(block: Block) -> None:
-    plan, ring, schedule = block.plan, block.scratch.stages, block.schedule
-    prefetches = plan.mainloop == "decoding" and plan.problem.w_format is not None
-
-    def load(stages: Stages) -> None:
-        first, height_index = stages.number * plan.steps, schedule.height_index(stages.tile)
-
-        def step(index: Any, slot: Any) -> Any:
+        def load_stage(index: jax.Array, step: Any, slot: jax.Array) -> jax.Array:
             ring.wait_until_empty(slot, first + index)
-            boxes = stages.boxes(schedule.heights, height_index, slot, index)
-            tma.load(boxes, ring.full, ring.full_index(slot, plan.lane(stages.number)))
+            pairs = zip(loaders, cta.scratch.operands, strict=True)
+            boxes = [box for loader, buffer in pairs for box in loader.boxes(refs, tile, step, buffer, slot)]
+            tma.load(boxes, ring.full, ring.full_index(slot, cta.turn(progress.tiles)))
             return ring.after(slot)
 
-        for offset in range(0, plan.config.tile_n if prefetches else 0, plan.w_box_rows):
-            w, column = stages.weights(offset)
-            weight_scales.prefetch(w, stages.tile.expert, column, plan.w_box_rows)
-        launch.plain_loop(plan.steps, step, ring.slot(first))
+        for loader in loaders:
+            loader.start(refs, tile)
+        cta.scheduler.k_ranges.walk(tile, load_stage, ring.slot(first))
+        return progress.after(tile)
 
-    ring.drain(_for_each_product(block, load) * plan.steps)
-
-
-def _bring_scales(block: Block) -> None:
-    """On a warp of its own, because its many small copies would hold up the producer's."""
-    shape, slots = block.plan.scale_ring, block.scratch.buffers.scales
-    assert shape is not None and slots is not None
-    slots.ring.drain(_for_each_product(block, lambda stages: ScaleRing(stages).fill()) * shape.chunks_in_a_tile)
+    ring.drain(cta.position(cta.scheduler.for_each_product(load_tile, Progress.start(), as_warp=True)))
 
 
-def _pace_stores(block: Block) -> None:
-    assert block.scratch.staged is not None
-    paced_store.send_tiles(block.plan, block.scratch.tiles, block.scratch.staged, block.epilogue)
+def _load_scales(cta: Cta) -> None:
+    loader, buffer = cta.plan.scale_loader, cta.scratch.scales
+    assert loader is not None and buffer is not None
+
+    def load_tile(tile: Tile, progress: Progress) -> Progress:
+        loader.load(cta.refs, tile, buffer, progress.tiles, cta.turn(progress.tiles))
+        return progress.after(tile)
+
+    buffer.ring.drain(cta.scheduler.for_each_product(load_tile, Progress.start(), as_warp=True).tiles * loader.chunks)

@@ -1,45 +1,13 @@
-"""What the SM90 kernel asks of a mainloop, which is all that differs between types of operands."""
+"""The SM90 kernel's mainloops. All that depends on the operands' types is in one of them."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
+from pallas_gemm._backends.mosaic.sm90.mainloops.decoding import DecodingMainloop
+from pallas_gemm._backends.mosaic.sm90.mainloops.fp8 import Fp8Mainloop
+from pallas_gemm._backends.mosaic.sm90.mainloops.plain import PlainMainloop
+from pallas_gemm._core.problem import Problem
 
-import jax
-
-from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._backends.mosaic.sm90.stages import Stages
-
-
-class Step(NamedTuple):
-    index: Any  # Along K.
-    slot: Any  # It is full.
-    rows: int  # The tile's height.
-    release_previous: Callable[[], None]  # To be called once, when no warp or product reads the previous slot.
-    wait_for_next: Callable[[], None]  # To be called once, after that, by a mainloop that `waits_ahead`.
+_BEST_FIRST: tuple[type[Mainloop], ...] = PlainMainloop, Fp8Mainloop, DecodingMainloop
 
 
-class Mainloop(Protocol):
-    """One consumer's products for one tile.
-
-    On the device the accumulators are named PTX registers: as values carried through every height's loop,
-    they would take LLVM seconds to compile. So only in the interpreter does `state` hold the sums.
-    """
-
-    waits_ahead: ClassVar[bool]  # For each next slot itself. The first is then full before `start`.
-
-    def __init__(self, stages: Stages) -> None: ...
-
-    @staticmethod
-    def registers(plan: Plan) -> int:
-        """How many accumulators to declare."""
-
-    def start(self) -> Any:
-        """The first state."""
-
-    def multiply(self, state: Any, step: Step) -> Any:
-        """Adds one stage. Its last products may still be running."""
-
-    def finish(self) -> None:
-        """Returns when no warp or product reads the last slot."""
-
-    def reader(self, state: Any) -> Callable[[int, int, int], jax.Array]:
-        """After `finish`, gives the fragment of sums for (block, top, rows)."""
+def mainloop_for(problem: Problem) -> type[Mainloop]:
+    return next(each for each in _BEST_FIRST if each.accepts(problem))

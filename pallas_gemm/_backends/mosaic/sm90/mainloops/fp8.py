@@ -1,127 +1,152 @@
-"""FP8 times FP8 on the tensor cores, whose short sums are scaled and moved to float32 every 128 terms.
+"""FP8 times FP8 on the tensor cores, whose short sums are scaled and promoted to float32 every 128 terms.
 
-Here x is wgmma's left operand. A thread then holds two rows of each 64, and needs two scales of x a step;
-on the right it would need one for every second accumulator.
+Here x is operand A. A thread then holds two rows of each 64, and needs two scales of x a step; with the operands
+swapped it would need one for every second accumulator.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.experimental import pallas as pl
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+import numpy as np
 
-from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import wgmma
-from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
-from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting
-from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._backends.mosaic.sm90.mainloops import Step
-from pallas_gemm._backends.mosaic.sm90.mainloops.fp8_scales import ScaleBits, ScaleRing
-from pallas_gemm._backends.mosaic.sm90.plan import LEFT_ROWS, Plan
-from pallas_gemm._backends.mosaic.sm90.stages import Stages
-from pallas_gemm._compat.mosaic_lowering import native
+from pallas_gemm._backends.mosaic.loaders import fp8_scales
+from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader
+from pallas_gemm._backends.mosaic.ops import accumulators, tma, wgmma
+from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
+from pallas_gemm._backends.mosaic.ops.fp8_scales import StepScales
+from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, UNSWAPPED, Layout
+from pallas_gemm._backends.mosaic.ops.launch import plain_loop
+from pallas_gemm._backends.mosaic.ops.wgmma import A_LINES
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop, Stage, Work
+from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core.schedule import ceil_div, round_up
+from pallas_gemm._core.types import Ref
+from pallas_gemm.configs import HopperConfig
 
-_FRAGMENT = LEFT_ROWS * COLUMNS // 128  # Registers of a thread.
+# Nanoseconds: for a stage, for waiting on 64 rows' partial sums, and for promoting each column of those.
+COSTS = {"fp8_stage": 50.0, "fp8_wait": 100.0, "fp8_column": 1.0}
+
+_ACCUMULATORS = 192  # Of a thread's 232 registers.
+_WIDE = HopperConfig(tile_m=128, tile_n=256, pingpong=False)
+_SHAPES = (
+    dataclasses.replace(_WIDE, cluster_m=2),
+    _WIDE,
+    HopperConfig(tile_m=192, tile_n=128, pingpong=False),
+    HopperConfig(tile_m=64),
+    HopperConfig(tile_m=128, tile_n=64),
+)
 
 
-class _State(NamedTuple):
-    sums: Any  # In the interpreter.
-    line: Any  # Of the coming step's scales in their ring, if there are any.
-    scales: ScaleBits | None  # The coming step's, on the device.
+class _Coming(NamedTuple):
+    """The coming step's scales, and their line in the ring."""
+
+    line: jax.Array | None
+    scales: StepScales
 
 
-@dataclasses.dataclass(frozen=True)
-class Fp8Mainloop:
-    """The accumulators are the partial sums of 64 rows, then the totals of each 64 rows."""
-
-    stages: Stages
-    waits_ahead: ClassVar[bool] = True
+class Fp8Mainloop(Mainloop[_Coming]):
+    row_multiple = A_LINES
+    has_whole_fragments = True
 
     @staticmethod
-    def registers(plan: Plan) -> int:
-        return (1 + plan.tallest // LEFT_ROWS) * plan.blocks * _FRAGMENT
+    def accepts(problem: Problem) -> bool:
+        x_format, w_format = problem.x_format, problem.w_format
+        x_suits = problem.x_dtype.itemsize == 1 and (x_format is None or x_format.block_k == tma.ROW_BYTES)
+        # No MMA tile may lie across two blocks of scales.
+        starts = [start for _, start, _ in problem.planes] + [problem.out_n] * (problem.gating == "halves")
+        w_suits = w_format is None or (w_format.block_rows > 1 and all(start % COLUMNS == 0 for start in starts))
+        return x_suits and w_suits and problem.transpose_rhs
 
-    def _totals(self, block: int, top: int) -> range:
-        first = ((1 + top // LEFT_ROWS) * self.stages.plan.blocks + block) * _FRAGMENT
-        return range(first, first + _FRAGMENT)
+    @staticmethod
+    def shapes(problem: Problem) -> tuple[HopperConfig, ...]:
+        """Instructions of 64 rows leave a pair of CTAs too much to waste at the end of each group."""
+        return _SHAPES if problem.groups is None else _SHAPES[1:]
 
-    def start(self) -> _State:
-        plan, ring = self.stages.plan, ScaleRing(self.stages)
-        line = ring.first_line() if plan.scale_ring else None
-        if interpreting():
-            return _State(wgmma.Accumulators.of(plan).unset(), line, None)
-        scales = ring.read(line, plan.tallest) if plan.scale_ring else None
-        native(lambda _: ptx.zero_accumulators(range(self._totals(0, 0).start, self.registers(plan))))
-        return _State((), line, scales)
+    @staticmethod
+    def refined(config: HopperConfig) -> HopperConfig:
+        tile_m = round_up(config.tile_m, A_LINES)
+        # A fourth stage of the largest tile would take the room that its stores need.
+        stages = 3 if tile_m * config.tile_n == 128 * 256 else None
+        return dataclasses.replace(config, tile_m=tile_m, row_step=A_LINES if tile_m > A_LINES else 16, stages=stages)
 
-    def multiply(self, state: _State, step: Step) -> _State:
-        """The other consumer covers only a short gap between our products, so all else is done while they run."""
-        stages, (w, x, _), ring = self.stages, self.stages.buffers, ScaleRing(self.stages)
-        line, coming = state.line, state.scales
-        if interpreting():
-            step.release_previous()
-            sums = self._interpret(state, step)
-            step.wait_for_next()
-            return _State(sums, None if line is None else ring.next_line(line, step.index), None)
-        for turn, top in enumerate(range(0, step.rows, LEFT_ROWS)):
-            native(self._emit_products, w, stages.w_row(step.slot), x, stages.x_row(step.slot) + top)
-            if top == 0:
-                step.release_previous()
-            scales = ScaleBits([], []) if state.scales is None else state.scales
-            factors = native(self._emit_factors, scales.x[turn : turn + 1], scales.w, results=self._factor_shapes)
-            if top + LEFT_ROWS >= step.rows:
-                step.wait_for_next()
-                if coming is not None:  # After the last step they are rubbish, and unused.
-                    line = ring.next_line(line, step.index)
-                    read = ring.read(line, step.rows)
-                    coming = read._replace(x=read.x + coming.x[len(read.x) :])
-            native(functools.partial(self._emit_promotion, top), factors)
-        return _State((), line, coming)
-
-    def _emit_products(self, _: Any, w: Any, w_row: Any, x: Any, x_row: Any) -> None:
-        plan = self.stages.plan
-        left, right = wgmma.start_of_row(x, x_row), wgmma.start_of_row(w, w_row)
-        kinds = ptx.type_name(plan.x_dtype), ptx.type_name(plan.problem.w_dtype)
-        ptx.wgmma_mma_async([range(plan.blocks * _FRAGMENT)], kinds, left, right, accumulate=Int.of(0))
+    def stage_nanoseconds(self, rows: int) -> float:
+        promoting = COSTS["fp8_wait"] + self.config.tile_n * COSTS["fp8_column"]
+        return COSTS["fp8_stage"] + ceil_div(rows, A_LINES) * promoting
 
     @property
-    def _factor_shapes(self) -> list[list[Any]]:
-        return [[INT, INT] for _ in range(self.stages.plan.blocks)]
+    def tallest_possible(self) -> int:
+        """The partial sums take 64 rows' worth."""
+        return min(2 * _ACCUMULATORS // self.mma_tiles // A_LINES - 1, 3) * A_LINES
 
-    def _emit_factors(self, _: Any, x_bits: Any, w_bits: Any) -> list[list[Any]]:
-        """For each block, the bits of what multiplies the sums of a thread's two rows."""
-        one = ptx.constant(ir.F32Type.get(), 1.0)
-        of_rows = [Int.of(bits).as_float() for pair in x_bits for bits in pair] or [one, one]
-        of_blocks = [Int.of(bits).as_float() for bits in w_bits]
-        return [
-            [Int.bits_of(arith.mulf(of_row, of_block)).as_scalar() for of_row in of_rows]
-            for of_block in of_blocks or [one] * self.stages.plan.blocks
-        ]
+    @property
+    def has_registers_for_biases(self) -> bool:
+        return False  # In this layout a thread has too many columns.
 
-    def _emit_promotion(self, top: int, _: Any, factors: Any) -> None:
-        ptx.wgmma_wait_group(0)
-        for block, pair in enumerate(factors):
-            upper, lower = (Int.of(bits).as_float() for bits in pair)
-            partial = range(block * _FRAGMENT, (block + 1) * _FRAGMENT)
-            ptx.add_scaled_accumulators(self._totals(block, top), partial, [upper, upper, lower, lower])
+    @property
+    def x_dtype(self) -> np.dtype:
+        return self.problem.x_dtype
 
-    def _interpret(self, state: _State, step: Step) -> Any:
-        stages, plan, (w, x, _) = self.stages, self.stages.plan, self.stages.buffers
-        scales = 1.0 if state.line is None else ScaleRing(stages).interpret_read(state.line, step.rows)
-        weights = w[pl.ds(stages.w_row(step.slot), plan.blocks * COLUMNS)]
-        rows = x[pl.ds(stages.x_row(step.slot), step.rows)]
-        return wgmma.interpret_product(state.sums, weights, rows, step.index, scales)
+    @property
+    def scale_loaders(self) -> list[ScaleLoader]:
+        problem, config = self.problem, self.config
+        rows, columns = config.tile_m if problem.x_format else 0, config.tile_n if problem.w_format else 0
+        shapes = fp8_scales.SHAPES if rows or columns else ()
+        return [ScaleLoader(problem, rows, columns, self.steps, *shape) for shape in shapes]
 
-    def finish(self) -> None:
+    def layout(self, refs: Arrays) -> Layout:
+        return UNSWAPPED
+
+    def scratch(self) -> list[Ref]:
+        return [*super().scratch(), accumulators.scratch(CONSUMERS, self.mma_tiles, A_LINES)]
+
+    def _partial(self, twins: list[Ref]) -> Accumulators:
+        return Accumulators(twins[1], self.mma_tiles, A_LINES // 2)
+
+    def sums(self, twins: list[Ref]) -> Accumulators:
+        return dataclasses.replace(super().sums(twins), first=self._partial(twins).numbers.stop)
+
+    def start(self, work: Work) -> _Coming:
+        work.ring.wait_until_full(work.ring.slot(work.position), work.turn)
+        coming = _Coming(None, StepScales([], []))
+        if work.scales:
+            line = work.scales.wait_for_first_line()
+            coming = _Coming(line, work.scales.read(line, self.tallest))
+        self.sums(work.twins).zero()
+        return coming
+
+    def step(self, stage: Stage, carry: _Coming) -> _Coming:
+        """The other consumer covers only a short gap between our products, so all else is done while they run."""
+        totals, partial, scales = self.sums(stage.work.twins), self._partial(stage.work.twins), carry.scales
+        for index, top in enumerate(range(0, stage.rows, A_LINES)):
+            w, x = self.w_of(stage), self.x_of(stage)
+            wgmma.multiply(partial, UNSWAPPED, x._replace(row=x.row + top), w, A_LINES, accumulate=0)
+            if top == 0:
+                stage.release_previous()
+            factors = wgmma.scale_products(scales.x[index] if scales.x else [], scales.w, self.mma_tiles)
+            if top + A_LINES >= stage.rows:
+                stage.wait_for_next()
+                carry = self._following(stage, carry)
+            wgmma.promote(totals, top, partial, factors)
+        return carry
+
+    def _following(self, stage: Stage, coming: _Coming) -> _Coming:
+        if stage.work.scales is None or coming.line is None:
+            return coming
+        line = stage.work.scales.wait_for_line_after(coming.line, stage.step)
+        read = stage.work.scales.read(line, stage.rows, is_used=stage.step < self.steps - 1)
+        return _Coming(line, read._replace(x=read.x + coming.scales.x[len(read.x) :]))
+
+    def take_steps(self, work: Work, rows: int, state: tuple[_Coming, jax.Array, jax.Array]) -> None:
+        """This loop feels every instruction, so it is unrolled. Groups have more heights, and would compile slowly."""
+        if self.steps % 2 or self.problem.groups is not None:
+            super().take_steps(work, rows, state)
+            return
+        advance = functools.partial(self.advance, work, rows)
+        plain_loop(self.steps // 2, lambda index, state: advance(2 * index + 1, advance(2 * index, state)), state)
+
+    def finish(self, work: Work) -> None:
         """Every step has waited for its own products."""
-        if self.stages.plan.scale_ring:
-            ScaleRing(self.stages).release_last()
-
-    def reader(self, state: _State) -> Callable[[int, int, int], jax.Array]:
-        if interpreting():
-            return functools.partial(wgmma.Accumulators.of(self.stages.plan).read, state.sums)
-        return lambda block, top, rows: wgmma.read_fragment(self._totals(block, top))
+        if work.scales:
+            work.scales.release_last_line()

@@ -1,77 +1,66 @@
-"""wgmma straight from shared memory, with weights on its fixed 64-row side and rows of x on the flexible one."""
+"""16-bit or 32-bit operands, which wgmma reads straight from shared memory."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
-from jax.experimental import pallas as pl
+from pallas_gemm._backends.mosaic.ops import wgmma
+from pallas_gemm._backends.mosaic.ops.fragments import SWAPPED
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, Stage, Work
+from pallas_gemm._core.problem import Problem
+from pallas_gemm.configs import HopperConfig
 
-from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.ops import fragments, tma, wgmma
-from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
-from pallas_gemm._backends.mosaic.ops.launch import interpreting
-from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._backends.mosaic.sm90.mainloops import Step
-from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._backends.mosaic.sm90.stages import Stages
-from pallas_gemm._compat.mosaic_lowering import native
+_ACCUMULATORS = 192  # Of a thread's 232 registers.
+_WIDE_PAIR = HopperConfig(tile_m=160, tile_n=256, pingpong=False, cluster_m=2)
+_PINGPONG = HopperConfig(tile_m=192, tile_n=128)
+_PINGPONG_PAIR = dataclasses.replace(_PINGPONG, cluster_m=2)
+_NARROW = HopperConfig(tile_m=128, tile_n=64)
+_SHAPES = (
+    HopperConfig(tile_m=256, tile_n=128, pingpong=False, cluster_n=2),
+    _WIDE_PAIR,
+    HopperConfig(tile_m=128, tile_n=192, cluster_m=2),
+    _PINGPONG_PAIR,
+    _PINGPONG,
+    HopperConfig(tile_m=128, tile_n=192),
+    HopperConfig(tile_m=256, tile_n=128, pingpong=False),
+    dataclasses.replace(_WIDE_PAIR, cluster_m=1),
+    _NARROW,
+)
 
-_BLOCK_BYTES = COLUMNS * tma.ROW_BYTES
 
-
-@dataclasses.dataclass(frozen=True)
-class PlainMainloop:
-    stages: Stages
-    waits_ahead: ClassVar[bool] = False
+class PlainMainloop(Mainloop[None]):
+    @staticmethod
+    def accepts(problem: Problem) -> bool:
+        return problem.w_dtype.itemsize > 1
 
     @staticmethod
-    def registers(plan: Plan) -> int:
-        return wgmma.Accumulators.of(plan).count
+    def shapes(problem: Problem) -> tuple[HopperConfig, ...]:
+        return _SHAPES
 
-    def start(self) -> Any:
-        return wgmma.Accumulators.of(self.stages.plan).unset()
+    @staticmethod
+    def preferred_shape(problem: Problem) -> HopperConfig | None:
+        if problem.groups is None:
+            return None
+        if problem.n <= 64 or problem.mean_rows <= 32:
+            return _PINGPONG if problem.gating else _NARROW
+        if problem.mean_rows < 384:  # Reading the weights takes as long as multiplying, and clusters only add waiting.
+            return _PINGPONG
+        # A pair along M reads the weights half as often. A long mainloop dwarfs an epilogue that is not hidden.
+        if problem.k * problem.w_dtype.itemsize < 8192 or problem.n < 256:
+            return _PINGPONG_PAIR
+        return _WIDE_PAIR if problem.mean_rows < 2048 else dataclasses.replace(_WIDE_PAIR, tile_m=128)
 
-    def multiply(self, state: Any, step: Step) -> Any:
-        """Each block takes the next 64 rows of the slot: 64 columns if K-major, or square boxes with a row a k."""
-        stages, plan = self.stages, self.stages.plan
-        (w, x, _), w_row, x_row = stages.buffers, stages.w_row(step.slot), stages.x_row(step.slot)
-        if interpreting():
-            boxes = w[pl.ds(w_row, plan.blocks * COLUMNS)].astype(jnp.float32)
-            left = boxes if plan.problem.transpose_rhs else boxes.reshape(-1, plan.depth, plan.depth).mT
-            state = wgmma.interpret_product(state, left.reshape(-1, plan.depth), x[pl.ds(x_row, step.rows)], step.index)
-        else:
-            native(functools.partial(self._emit, step.rows), w, w_row, x, x_row, step.index)
+    def stage_nanoseconds(self, rows: int) -> float:
+        """A wgmma takes rows / 2 cycles, or as long as shared memory needs to feed it."""
+        return self.config.tile_n / 64 * wgmma.SLICES * max(rows / 2, 32 + rows / 4) * CYCLE
+
+    @property
+    def tallest_possible(self) -> int:
+        return min(2 * _ACCUMULATORS // self.mma_tiles // 16 * 16, 256)
+
+    def start(self, work: Work) -> None:
+        self.sums(work.twins).forget()
+
+    def step(self, stage: Stage, carry: None) -> None:
+        stage.wait()
+        wgmma.multiply(self.sums(stage.work.twins), SWAPPED, self.x_of(stage), self.w_of(stage), stage.rows, stage.step)
         wgmma.wait(pending=1)
-        step.release_previous()
-        return state
-
-    def _emit(self, rows: int, _: Any, w: Any, w_row: Any, x: Any, x_row: Any, index: Any) -> None:
-        plan = self.stages.plan
-        kind, k_major = ptx.type_name(plan.x_dtype), plan.problem.transpose_rhs
-        if kind == "tf32" and not k_major:  # wgmma transposes 16-bit operands only.
-            ptx.wgmma_wait_group(0)  # The last step may still be reading the registers that these loads take.
-            first = Int.of(w) + Int.of(w_row) * tma.ROW_BYTES
-            left: Any = [_transposed_tf32(first + block * _BLOCK_BYTES) for block in range(plan.blocks)]
-        else:
-            left = wgmma.start_of_row(w, w_row)
-        right = wgmma.start_of_row(x, x_row)
-        registers = wgmma.Accumulators.of(plan).first_rows(rows)
-        ptx.wgmma_mma_async(registers, (kind, kind), left, right, accumulate=Int.of(index), left_is_k_major=k_major)
-
-    def finish(self) -> None:
-        wgmma.wait(pending=0)
-
-    def reader(self, state: Any) -> Callable[[int, int, int], jax.Array]:
-        return functools.partial(wgmma.Accumulators.of(self.stages.plan).read, state)
-
-
-def _transposed_tf32(block: Int) -> list[list[Any]]:
-    """A thread's left-operand registers for each slice of 8 k, from two boxes of [32 k, 32 columns]."""
-    column, _ = fragments.PLAIN.origin()
-    own_k = ptx.thread_in_warpgroup() % 4
-    box = block + column // 32 * (_BLOCK_BYTES // 2)
-    places = [tma.swizzled(own_k + k, (column % 32 + across) * 4) for k in (0, 4) for across in (0, 8)]
-    return [[ptx.ld_shared(box + place + k * tma.ROW_BYTES, 32) for place in places] for k in (0, 8, 16, 24)]
+        stage.release_previous()

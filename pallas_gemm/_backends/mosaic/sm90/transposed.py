@@ -1,10 +1,12 @@
-"""A dense product as its own transpose, `w @ x.T`, which puts the columns of `w` on wgmma's flexible side."""
+"""A dense product as its own transpose, `w @ x.T`, which makes `x` operand A with no change to the kernel."""
 
 import dataclasses
 import re
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.mosaic.sm90.plan import Plan
+from pallas_gemm._backends.mosaic.sm90 import plan
+from pallas_gemm._backends.mosaic.sm90.mainloops import mainloop_for
+from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.operands import LARGEST_AXIS
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm.configs import HopperConfig
@@ -34,17 +36,19 @@ def config(given: HopperConfig) -> HopperConfig:
     return dataclasses.replace(given, **fields, swap=not given.swap)
 
 
-def plan(product: Problem, given: HopperConfig) -> Plan:
-    return Plan(problem(product), config(given))
+def mainloop(product: Problem, given: HopperConfig) -> Mainloop:
+    """That of the product, or of its transpose if the config has no swap."""
+    kind = mainloop_for(product)
+    return kind(product, given) if given.swap else kind(problem(product), config(given))
 
 
 def fault(product: Problem, given: HopperConfig) -> str | None:
-    if given.swap is not False:
+    if type(given.swap) is not bool:
         return refusal(given, "swap", "True or False")
-    if reason := why_not(product):
+    if not given.swap and (reason := why_not(product)):
         return refusal(given, "swap", f"True {reason}")
-    message = plan(product, given).fault()
-    return message and re.sub("|".join(_TWINS), lambda field: _TWINS[field[0]], message)
+    message = plan.fault(mainloop(product, given))
+    return message if given.swap else message and re.sub("|".join(_TWINS), lambda field: _TWINS[field[0]], message)
 
 
 def arrays(product: Problem, prepared: Arrays) -> Arrays:

@@ -1,51 +1,49 @@
-"""Writes fragments to the result, through a ring of buffers in shared memory."""
+"""Stores a fragment by way of a buffer in shared memory."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.epilogue.store import Window, interpret_store, store_element
-from pallas_gemm._backends.mosaic.ops import fragments, tma
-from pallas_gemm._backends.mosaic.ops.launch import commit_shared, interpreting
-from pallas_gemm._backends.mosaic.pipeline.ring import wrap
+from pallas_gemm._backends.mosaic.ops import fragments, sync, tma
+from pallas_gemm._backends.mosaic.ops.direct_store import Window, interpret_store, store_element
+from pallas_gemm._backends.mosaic.ops.launch import interpreting, with_ints
 from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Register
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES, stores_by_tma
-from pallas_gemm._compat.mosaic_lowering import native
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._compat.mosaic_lowering import Lowering, native
+from pallas_gemm._core.problem import Output
+from pallas_gemm._core.types import Ref, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
-class StagedStore:
+class Staging:
     """A buffer holds a fragment as `[rows, columns]`, or the other way round if it `transposes`.
 
     The second axis is its minor one, and is cut into swizzled boxes `swizzle` bytes wide.
     """
 
-    problem: Problem
+    output: Output
     layout: fragments.Layout
-    out: Any
-    buffers: Any  # [consumers, buffers, rows, columns]
-    consumer: Any
+    out: Ref
+    buffers: Ref  # [consumers, buffers, rows, columns]
+    consumer: Scalar
     swizzle: int = tma.ROW_BYTES
-    has_only_whole_boxes: bool = False  # Saves compiling the other way to store a transposed fragment.
-    slides: bool = (
-        True  # Whether TMA may use `tma.SlidingRows`. If not, threads store the fragments that are cut short.
-    )
+    has_only_whole_boxes: bool = False  # It saves compiling the other way to store a transposed fragment.
+    slides: bool = True  # Unless TMA may use `tma.SlidingRows`, threads store the fragments that are cut short.
+    is_sent_by_a_warp: ClassVar[bool] = False
 
     @property
     def transposes(self) -> bool:
-        return self.problem.transpose_out
+        return self.output.is_transposed
 
     @property
     def rows(self) -> int:
@@ -53,37 +51,32 @@ class StagedStore:
 
     @property
     def _itemsize(self) -> int:
-        return self.problem.out_dtype.itemsize
+        return self.output.dtype.itemsize
 
     @property
     def _uses_tma(self) -> bool:
-        return stores_by_tma(self.problem, self.layout.columns)
+        return stores_by_tma(self.output, self.layout.columns)
 
-    def _has_whole_rows(self, window: Window) -> Any:
-        return (window.rows == self.rows) | (window.row + window.rows == self.problem.m)
+    def _has_whole_rows(self, window: Window) -> Scalar:
+        return (window.rows == self.rows) | (window.row + window.rows == self.output.m)
 
-    def _is_whole_box(self, window: Window) -> Any:
+    def _is_whole_box(self, window: Window) -> Scalar:
         """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
-        problem = self.problem
+        output = self.output
         has_rows = self._has_whole_rows(window)
-        has_columns = (window.column + self.layout.columns <= window.end) | (window.end == problem.out_n)
+        has_columns = (window.column + self.layout.columns <= window.end) | (window.end == output.n)
         is_aligned = (window.row & (ALIGNMENT_BYTES // self._itemsize - 1)) == 0
         return has_rows & has_columns & is_aligned & (window.column >= window.start) & (window.column < window.end)
 
-    def write(self, fragment: jax.Array, window: Window, position: Any) -> None:
-        """With several buffers one barrier serves twice: after it, this one is filled, and the next is free."""
-        count = self.buffers.shape[1]
-        slot = wrap(position, count)
-        if count == 1:
-            self._wait_for_buffers(pending=0)
-        self.stage(fragment, slot)
+    def publish(self) -> None:
+        """Lets the copy see what this thread has staged."""
         if self._uses_tma or interpreting():
-            commit_shared()
-        self._wait_for_buffers(pending=max(count - 2, 0))
-        self.send(window, slot)
+            sync.fence_proxy_async()
 
-    def _wait_for_buffers(self, pending: int) -> None:
-        def emit(_: Any) -> None:
+    def wait_for_buffers(self, pending: int) -> None:
+        """The warpgroup meets, when at most `pending` copies may still read their buffers."""
+
+        def emit() -> None:
             if self._uses_tma:
                 ptx.cp_async_bulk_wait_group_read(pending)
             mgpu.warpgroup_barrier()
@@ -91,34 +84,34 @@ class StagedStore:
         if interpreting():
             plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
         else:
-            native(emit)
+            with_ints(emit)
 
-    def _with_buffer(self, slot: Any, action: Callable[..., None], *values: Any) -> None:
+    def _with_buffer(self, slot: Scalar, action: Callable[..., None], *values: object) -> None:
         """Calls `action(lowering, the buffer's address, *values)`."""
 
-        def emit(lowering: Any, buffers: Any, index: Any, *values: Any) -> None:
+        def emit(lowering: Lowering, buffers: MemRef, index: Lowered, *values: object) -> None:
             size = self.rows * self.layout.columns * self._itemsize
             action(lowering, Int.of(buffers) + Int.of(index) * size, *values)
 
         index = jnp.int32(self.consumer * self.buffers.shape[1] + slot)
         native(emit, self.buffers, index, *values, writes=[self.buffers, self.out])
 
-    def stage(self, fragment: jax.Array, slot: Any) -> None:
+    def stage(self, fragment: Fragment, slot: Scalar) -> None:
         if interpreting():
             values = fragment if self.transposes else fragment.T
-            self.buffers[self.consumer, slot, pl.ds(0, len(values))] = values.astype(self.problem.out_dtype)
+            self.buffers[self.consumer, slot, pl.ds(0, len(values))] = values.astype(self.output.dtype)
             return
         fill = self._stage_floats if self._itemsize == 4 else self._stage_halves
         self._with_buffer(slot, lambda _, buffer, fragment: fill(fragment, buffer), fragment)
 
-    def send(self, window: Window, slot: Any) -> None:
+    def send(self, window: Window, slot: Scalar) -> None:
         """Starts the copy of a buffer that all its writers have committed."""
         if interpreting():
             self._interpret_copy(self.buffers.at[self.consumer, slot], window)
             return
 
         def with_buffer(copy: Callable[..., None]) -> None:
-            def action(lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+            def action(lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
                 copy(lowering, buffer, out, Window(*map(Int.of, window)))
 
             self._with_buffer(slot, action, self.out, window)
@@ -134,11 +127,14 @@ class StagedStore:
         else:
             with_buffer(self._copy_by_tma if self._uses_tma else self._copy_by_threads)
         if self._uses_tma:
-            native(lambda _: ptx.cp_async_bulk_commit_group())
+            with_ints(ptx.cp_async_bulk_commit_group)
 
     def drain(self) -> None:
-        """A block's shared memory must outlive the stores that read it."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
+        """A CTA's shared memory must outlive the stores that read it."""
+        if self.is_sent_by_a_warp and not interpreting():  # Pallas's own wait would involve the other warps.
+            with_ints(lambda: ptx.cp_async_bulk_wait_group_read(0))
+        else:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
 
     def _oriented[T](self, row: T, column: T) -> tuple[T, T]:
         """Along the buffer's major and minor axes."""
@@ -148,25 +144,25 @@ class StagedStore:
         byte, box_bytes = minor * self._itemsize, self.buffers.shape[2] * self.swizzle
         return byte // self.swizzle * box_bytes + tma.swizzled(major, byte % self.swizzle, self.swizzle)
 
-    def _leader(self, lowering: Any) -> Any:
+    def _leader(self, lowering: Lowering) -> Int:
         """The thread that starts a copy by TMA."""
-        return lowering.warpgroup_leader
+        return Int(lowering.warp_leader if self.is_sent_by_a_warp else lowering.warpgroup_leader)
 
-    def _stage_floats(self, fragment: Any, buffer: Int) -> None:
+    def _stage_floats(self, fragment: Lowered, buffer: Int) -> None:
         major, minor = self._oriented(*self.layout.origin()[::-1])
         for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
             down, across = self._oriented(*place[::-1])
             address = buffer + self._offset(major + down % 8, minor + across)
             ptx.st_shared(address + down // 8 * (8 * self.swizzle), value)
 
-    def _stage_halves(self, fragment: Any, buffer: Int) -> None:
-        """Each lane names one row of one of four 8 by 8 matrices: two along the left operand, then the next two."""
+    def _stage_halves(self, fragment: Lowered, buffer: Int) -> None:
+        """Each lane names one row of one of four 8 by 8 matrices: two along operand A, then the next two."""
         layout, values = self.layout, fragments.registers(fragment)
-        kind = ptx.type_name(self.problem.out_dtype)
+        kind = ptx.type_name(self.output.dtype)
         pairs = [ptx.cvt_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
         thread = ptx.thread_in_warpgroup()
         left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8
-        left_is_minor = layout.weights_on_left != self.transposes
+        left_is_minor = layout.swap_ab != self.transposes
         steps = itertools.product(layout.tiles, range(0, fragment.shape[1], 16))
         for (tile, top), registers in zip(steps, itertools.batched(pairs, 4), strict=True):
             major, down, minor = (right, top, left + tile) if left_is_minor else (left, tile, right + top)
@@ -179,61 +175,59 @@ class StagedStore:
         starts = range(0, minor, self.swizzle // self._itemsize)
         return [(buffer + box * major * self.swizzle, start) for box, start in enumerate(starts)]
 
-    def _copy_by_tma(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
-        view = (
-            tma.SlidingRows(self.problem.batch * self.problem.m, self.rows, self.problem.out_n) if self.slides else None
-        )
+    def _copy_by_tma(self, lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
+        view = tma.SlidingRows(self.output.batch * self.output.m, self.rows, self.output.n) if self.slides else None
         tensor_map = lowering.tensor_map(out, (1, self.rows, self.swizzle // self._itemsize), view, self.swizzle)
-        end_row = window.batch * self.problem.m + window.row + window.rows
+        end_row = window.batch * self.output.m + window.row + window.rows
         for address, across in self._boxes(buffer):
             corner = (end_row, Int.of(self.rows) - window.rows) if self.slides else (window.batch, window.row)
             start = *corner, window.column + across
-            wanted = (window.column + across < window.end) & Int(self._leader(lowering))
+            wanted = (window.column + across < window.end) & self._leader(lowering)
             ptx.cp_async_bulk_tensor_store(address, tensor_map, start, wanted)
 
-    def _copy_transposed(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+    def _copy_transposed(self, lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
         box = 1, self.layout.columns, self.swizzle // self._itemsize
         tensor_map = lowering.tensor_map(out, box, swizzle=self.swizzle)
         for address, down in self._boxes(buffer):
-            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & Int(self._leader(lowering))
+            wanted = (Int.of(down) < window.rows) & (window.column < window.end) & self._leader(lowering)
             ptx.cp_async_bulk_tensor_store(
                 address, tensor_map, (window.batch, window.column, window.row + down), wanted
             )
 
-    def _copy_by_units(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+    def _copy_by_units(self, lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
         """Each thread moves 16 bytes at a time, which needs rows that TMA could store."""
-        problem, unit = self.problem, ALIGNMENT_BYTES // self._itemsize
+        output, unit = self.output, ALIGNMENT_BYTES // self._itemsize
         in_row = self.layout.columns // unit
 
         @mgpu.fori(((window.rows * in_row + 127) // 128).value, None)
-        def _(turn: ir.Value, _: None) -> None:
+        def _(turn: Register, _: None) -> None:
             index = Int(turn) * 128 + ptx.thread_in_warpgroup()
             down, across = index // in_row, index % in_row * unit
-            row, column = window.batch * problem.m + window.row + down, window.column + across
-            address = ptx.global_address(out, row.widened() * problem.out_n + column.widened())
+            row, column = window.batch * output.m + window.row + down, window.column + across
+            address = ptx.global_address(out, row.widened() * output.n + column.widened())
             words = ptx.ld_shared_v4(buffer + self._offset(down, across))
             ptx.st_global_v4(address, words, when=(down < window.rows) & (column < window.end))
 
-    def _copy_by_threads(self, lowering: Any, buffer: Int, out: Any, window: Window) -> None:
+    def _copy_by_threads(self, lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""
-        problem, thread, columns = self.problem, ptx.thread_in_warpgroup(), self.layout.columns
+        output, thread, columns = self.output, ptx.thread_in_warpgroup(), self.layout.columns
         batch_size = 4  # Loads in flight.
 
         def place(index: Int) -> tuple[Int, Int]:
-            if problem.transpose_out:
+            if output.is_transposed:
                 return index % self.rows, index // self.rows
             return index // columns, index % columns
 
         @mgpu.fori(Int.of(self.rows * columns // (128 * batch_size)).value, None)
-        def _(turn: ir.Value, _: None) -> None:
+        def _(turn: Register, _: None) -> None:
             places = [place((Int(turn) * batch_size + each) * 128 + thread) for each in range(batch_size)]
             values = [ptx.ld_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
             for (down, across), value in zip(places, values, strict=True):
-                store_element(problem, out, window, down, across, value)
+                store_element(output, out, window, down, across, value)
 
-    def _interpret_copy(self, buffer: Any, window: Window) -> None:
+    def _interpret_copy(self, buffer: Ref, window: Window) -> None:
         def by_threads() -> None:
-            interpret_store(self.problem, self.out, buffer[...].T if self.transposes else buffer[...], window)
+            interpret_store(self.output, self.out, buffer[...].T if self.transposes else buffer[...], window)
 
         if not self._uses_tma:
             by_threads()
@@ -241,7 +235,7 @@ class StagedStore:
 
         def whole_box() -> None:
             extent = self._oriented(pl.ds(window.row, self.rows), pl.ds(window.column, self.layout.columns))
-            plgpu.copy_smem_to_gmem(buffer, self.out.at[window.batch, *extent])
+            plgpu.copy_smem_to_gmem(buffer.at[...], self.out.at[window.batch, *extent])
 
         def cut_box() -> None:  # Its size is dynamic, which the interpreter's copies cannot be.
             by_threads()

@@ -1,0 +1,25 @@
+"""A loader brings one operand into the stages of a ring."""
+
+from typing import Protocol
+
+from pallas_gemm._backends.mosaic.ops import tma
+from pallas_gemm._core.problem import Arrays
+from pallas_gemm._core.schedule import Tile
+from pallas_gemm._core.types import Ref, Scalar
+
+
+class Loader[K](Protocol):
+    """One that the producer warp runs. `K` is what the tile's K range calls a step."""
+
+    @property
+    def stage(self) -> tma.Rows:
+        """Its shared memory in one stage."""
+
+    @property
+    def copies(self) -> int:
+        """Those in one stage, each of which arrives at the full barrier."""
+
+    def start(self, refs: Arrays, tile: Tile) -> None:
+        """The producer calls it before a tile's first stage."""
+
+    def boxes(self, refs: Arrays, tile: Tile, step: K, buffer: Ref, slot: Scalar) -> list[tma.Box]: ...

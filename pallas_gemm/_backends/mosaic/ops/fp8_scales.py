@@ -1,0 +1,121 @@
+"""Copies the scales of blockwise FP8 into shared memory by cp.async, which takes any layout, and reads them there.
+
+A line of the buffer holds one step's float32 scales: one for each row of x, then one for each MMA tile of w.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.decode.scales import as_float, first_element
+from pallas_gemm._backends.mosaic.ops import weight_scales, wgmma
+from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting, with_ints
+from pallas_gemm._backends.mosaic.ops.wgmma import A_LINES
+from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.mosaic.types import Lowered, MemRef
+from pallas_gemm._compat.mosaic_lowering import Lowering, native
+from pallas_gemm._core.schedule import LANES
+from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._formats.qarray import QArray
+
+
+class StepScales[T](NamedTuple):
+    """What a thread holds for one step. A list is empty if its operand has no scales."""
+
+    x: list[list[T]]  # For each 64 rows, those of the thread's two.
+    w: list[T]  # For each MMA tile.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """The lines from `line` on, which one warp fills with the scales of `steps` steps from `step` on."""
+
+    lines: Ref
+    line: Scalar
+    step: Scalar
+    steps: int
+    last_step: int  # Later steps multiply zeros, and must not take a scale from beyond K, which might be NaN.
+    rows: int
+
+    def _lane_place(self, lines: MemRef, line: Lowered, step: Lowered) -> tuple[Int, Int, Int]:
+        """Neighbouring lanes take neighbouring steps. Gives a lane's row, its step, and its word in the buffer."""
+        lane = ptx.thread_in_warpgroup() % LANES
+        down, along = lane // self.steps, lane % self.steps
+        own_step = (Int.of(step) + along).at_most(self.last_step)
+        return down, own_step, Int.of(lines) + ((Int.of(line) + along) * self.lines.shape[1] + down) * 4
+
+    def copy_of_rows(self, scales: Ref, first_row: Scalar, rows: Scalar, plane: Scalar) -> None:
+        height, planes, count = scales.shape
+        if interpreting():
+            down = jnp.minimum(first_row + lax.iota(jnp.int32, self.rows), height - 1)
+            along = jnp.minimum(self.step + lax.iota(jnp.int32, self.steps), self.last_step)
+            self.lines[pl.ds(self.line, self.steps), : self.rows] = scales[...][down, plane, along[:, None]]
+            return
+
+        def emit(_: Lowering, place: tuple[MemRef, Lowered, Lowered], scales: MemRef, start: list[Lowered]) -> None:
+            (first_row, rows, plane), (down, step, target) = map(Int.of, start), self._lane_place(*place)
+            element = ((first_row + down).widened() * planes + plane.widened()) * count + step.widened()
+            source = ptx.global_address(scales, element)
+            for top in range(0, self.rows, LANES // self.steps):
+                ptx.cp_async_4(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
+
+        native(emit, (self.lines, self.line, self.step), scales, [first_row, rows, plane], writes=[self.lines])
+
+    def copy_of_weights(self, expert: Scalar, sources: Sequence[tuple[QArray, Scalar]]) -> None:
+        """`sources` has the operand and the column behind each MMA tile. 16-bit scales pass through registers."""
+        if interpreting():
+            each = [weight_scales.interpret_gather(w, (expert, at, self.step), (1, self.steps)) for w, at in sources]
+            window = pl.ds(self.line, self.steps), pl.ds(self.rows, len(each))
+            self.lines[window] = jnp.concatenate(each).T.astype(jnp.float32)
+            return
+
+        def emit(
+            _: Lowering, place: tuple[MemRef, Lowered, Lowered], expert: Lowered, starts: list[tuple[MemRef, Lowered]]
+        ) -> None:
+            (down, step, target), loaded = self._lane_place(*place), []
+            for tile, ((w, _column), (ref, column)) in enumerate(zip(sources, starts, strict=True)):
+                source = ptx.global_address(ref, first_element(w, Int.of(expert), Int.of(column)) + step.widened())
+                word = target + 4 * (self.rows + tile)
+                if w.scales.dtype == jnp.float32:
+                    ptx.cp_async_4(word, source, when=down < 1)
+                else:
+                    loaded.append((word, w, ptx.ld_global_unsigned(source, 16)))
+            for word, w, bits in loaded:
+                ptx.st_shared(word, Int.bits_of(as_float(w, bits)).value, when=down < 1)
+
+        starts = [(w.scales, column) for w, column in sources]
+        native(emit, (self.lines, self.line, self.step), expert, starts, writes=[self.lines])
+
+
+def read(
+    lines: Ref, line: Scalar, rows: int, first_tile: Scalar, tiles: int, is_used: Scalar = True
+) -> StepScales[jax.Array]:
+    """The scales of a line's first `rows` rows, and `tiles` more from word `first_tile`.
+
+    Unless `is_used`, the line may be in the middle of being filled.
+    """
+    tops = range(0, rows, A_LINES)
+    if interpreting():
+        words = lax.cond(is_used, lambda: lines[line], lambda: jnp.full(lines.shape[1], jnp.nan))
+        return StepScales(
+            [[words[top : top + A_LINES]] for top in tops], [words[first_tile + at] for at in range(tiles)]
+        )
+
+    def emit(buffer: Int, line: Int, first_tile: Int) -> StepScales[Lowered]:
+        start = buffer + line * (4 * lines.shape[1])
+        of_x, of_w = start + wgmma.own_line() * 4, ptx.varying(start + first_tile * 4)
+
+        def word(first: Int, index: int) -> Lowered:
+            return Int(ptx.ld_shared(first + 4 * index, 32)).as_scalar()
+
+        x = [[word(of_x, top + down) for down in (0, 8)] for top in tops]
+        return StepScales(x, [word(of_w, at) for at in range(tiles)])
+
+    results = StepScales([[INT, INT] for _ in tops], [INT] * tiles)
+    return with_ints(emit, lines, line, first_tile, results=results)

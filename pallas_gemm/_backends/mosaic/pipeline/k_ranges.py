@@ -1,0 +1,69 @@
+"""The steps along K that a tile takes. Split-K and the weight gradient differ from a plain product only here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, SLICES, Spans
+from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
+from pallas_gemm._backends.mosaic.ops.launch import cta_rank, plain_loop
+from pallas_gemm._core.schedule import Tile, ceil_div
+from pallas_gemm._core.types import Scalar
+
+
+class EqualSteps(NamedTuple):
+    """Each of the `split_k` CTAs of a tile takes `steps` steps. Those past the end of K multiply zeros."""
+
+    steps: int
+    split_k: int = 1
+
+    def of(self, tile: Tile) -> Tile:
+        return tile._replace(first_step=cta_rank() * self.steps if self.split_k > 1 else 0, steps=self.steps)
+
+    def steps_before(self, tiles: jax.Array, counted: jax.Array) -> jax.Array:
+        """Those of the earlier tiles. A product frees the register that counts them."""
+        return tiles * self.steps
+
+    def walk[C](self, tile: Tile, visit: Callable[[jax.Array, Scalar, C], C], carry: C) -> C:
+        """Folds `visit(index, the step within all of K, carry)` over the tile's steps."""
+        return plain_loop(tile.steps, lambda index, carry: visit(index, tile.step(index), carry), carry)
+
+
+class Cursor(NamedTuple):
+    span: Scalar
+    end: Scalar
+    remaining: Scalar  # So many rows lie before the span's end.
+
+
+class ExpertRows(NamedTuple):
+    """A tile's K is its expert's rows, and its first step is the first of their spans."""
+
+    spans: Spans
+
+    def slices(self, tile: Tile) -> jax.Array:
+        return current_lanes().load(self.spans.slices, tile.expert)
+
+    def of(self, tile: Tile) -> Tile:
+        first = tile.expert if self.spans.first is None else current_lanes().load(self.spans.first, tile.expert)
+        return tile._replace(first_step=first, steps=ceil_div(self.slices(tile), SLICES))
+
+    def steps_before(self, tiles: jax.Array, counted: jax.Array) -> jax.Array:
+        return counted
+
+    def _cursor(self, span: Scalar) -> Cursor:
+        span, load = jnp.minimum(span, len(self.spans.rows) - 1), current_lanes().load
+        return Cursor(span, load(self.spans.ends, span), load(self.spans.rows, span))
+
+    def walk[C](self, tile: Tile, visit: Callable[[jax.Array, Cursor, C], C], carry: C) -> C:
+        def step(index: jax.Array, state: tuple[Cursor, C]) -> tuple[Cursor, C]:
+            cursor, carry = state[0], visit(index, *state)
+            onward = cursor._replace(remaining=cursor.remaining - DEPTH)
+            return lax.cond(onward.remaining > 0, lambda: onward, lambda: self._cursor(cursor.span + 1)), carry
+
+        return plain_loop(tile.steps, step, (self._cursor(tile.first_step), carry))[1]
+
+
+type KRanges = EqualSteps | ExpertRows
