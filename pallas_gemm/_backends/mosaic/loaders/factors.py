@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import operands
-from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, Spans
 from pallas_gemm._backends.mosaic.ops import tma
-from pallas_gemm._backends.mosaic.pipeline.k_ranges import Cursor
+from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH, Cursor, Spans
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays

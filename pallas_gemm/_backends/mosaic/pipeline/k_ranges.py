@@ -1,17 +1,22 @@
 """The steps along K that a tile takes. Split-K and the weight gradient differ from a plain product only here."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.mosaic.gradient.spans import DEPTH, SLICES, Spans
 from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank, plain_loop
+from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import Tile, ceil_div
+from pallas_gemm._core.spans import by_expert
 from pallas_gemm._core.types import Scalar
+
+DEPTH = 64  # Rows in a stage. Each span starts a new stage.
+SLICE = 16  # Rows in an instruction.
+SLICES = DEPTH // SLICE
 
 
 class EqualSteps(NamedTuple):
@@ -30,6 +35,26 @@ class EqualSteps(NamedTuple):
     def walk[C](self, tile: Tile, visit: Callable[[jax.Array, Scalar, C], C], carry: C) -> C:
         """Folds `visit(index, the step within all of K, carry)` over the tile's steps."""
         return plain_loop(tile.steps, lambda index, carry: visit(index, tile.step(index), carry), carry)
+
+
+class Spans(NamedTuple):
+    """Runs of rows, expert by expert. An expert without rows has one empty span, whose stage is all zeros."""
+
+    ends: jax.Array
+    rows: jax.Array
+    first: jax.Array | None  # Each expert's first span, or None if expert `e` has span `e`.
+    slices: jax.Array  # Each expert's depth. Only its last stage counts as less than a whole one.
+
+    @classmethod
+    def of(cls, groups: Groups, m: int, experts: int) -> Self:
+        ends, rows, bounds = by_expert(groups, m, experts)
+        if bounds is None:
+            return cls(ends, rows, None, jnp.maximum(ceil_div(rows, SLICE), 1))
+        slices_before = jnp.pad(jnp.cumsum(ceil_div(rows, DEPTH) * SLICES, dtype=jnp.int32), (1, 0))
+        last, has_rows = bounds[1:] - 1, jnp.diff(bounds) > 0
+        slices = slices_before[last] - slices_before[bounds[:-1]] + ceil_div(rows[last], SLICE)
+        first = jnp.where(has_rows, bounds[:-1], len(rows))
+        return cls(jnp.pad(ends, (0, 1)), jnp.pad(rows, (0, 1)), first, jnp.where(has_rows, slices, 1))
 
 
 class Cursor(NamedTuple):

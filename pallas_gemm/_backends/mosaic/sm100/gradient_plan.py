@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from pallas_gemm._backends.mosaic.gradient.spans import DEPTH
+from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH
 from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
 from pallas_gemm._backends.mosaic.sm100.shapes import LANES, Side
 from pallas_gemm._core.device import Device
