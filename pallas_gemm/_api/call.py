@@ -13,7 +13,7 @@ from pallas_gemm._core import grouping
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert
-from pallas_gemm._formats import FORMATS, qarray
+from pallas_gemm._formats import qarray
 from pallas_gemm._primitives import array_types, derivatives
 from pallas_gemm._primitives.operation import launches
 from pallas_gemm._primitives.product import Product
@@ -105,16 +105,10 @@ def _with_planes(x: Any, has_planes: bool) -> Any:
     if isinstance(x, qarray.QArray):
         values = jax.typeof(x.values)
 
-        def by_row(field: str) -> jax.Array | None:
-            if (leaf := getattr(x, field)) is None:
-                return None
+        def like_values(repeat: Any, leaf: Any) -> jax.Array:
             along_k = array_types.spec_of(jax.typeof(leaf))[-1] if leaf.ndim else None
             spec = (*array_types.spec_of(values)[:-1], along_k)
-            return array_types.automatically(
-                lambda q: getattr(qarray.as_rows(q, *x.shape[:-1]), field), x, mesh=values.sharding.mesh, spec=spec
-            )
+            return array_types.automatically(repeat, leaf, mesh=values.sharding.mesh, spec=spec)
 
-        format = FORMATS[x.format]
-        scales = x.scales if format.block_rows == 1 else by_row("scales")
-        x = qarray.QArray(x.values, scales, format.by_row.name, by_row("global_scale"))
+        x = qarray.by_row(x, like_values)
     return x if has_planes else jax.tree.map(lambda leaf: jnp.expand_dims(leaf, -2), x)

@@ -76,7 +76,7 @@ def _checked_global_scale(scale: Any, shape: tuple[int, ...], format: Format) ->
         scale = np.asarray(scale)
     if isinstance(scale, jax.Array | np.ndarray):
         scale = scale.astype(np.float32)
-    qarray.check_global_scale("global_scale", scale, shape, format)
+    qarray.check_side("global_scale", scale, shape, format)
     if not isinstance(scale, jax.core.Tracer):
         with jax.ensure_compile_time_eval():
             if not ((scale >= codec.SMALLEST_NORMAL) & (scale < np.inf)).all():

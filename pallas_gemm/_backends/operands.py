@@ -39,13 +39,20 @@ def why_too_long(*axes: int) -> str | None:
     return "an axis is longer than 2^30" if max(axes) > LARGEST_AXIS else None
 
 
+def why_no_decoder(problem: Problem, *encodings: str) -> str | None:
+    for format in filter(None, (problem.x_format, problem.w_format)):
+        if format.encoding.name not in encodings:
+            return f"it has no decoder for {format.encoding.name}, the encoding of {format.name!r}"
+    return None
+
+
 def why_not_on_tensor_cores(problem: Problem) -> str | None:
     """For the kernels that take every type."""
     if not allows_tf32(problem.precision):
         return "its float32 products are TensorFloat-32, and the precision asks for something else"
     if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
         return f"8-bit and 4-bit weights are decoded to 16 bits, which cannot hold the {problem.x_dtype} of x"
-    return why_not(problem)
+    return why_no_decoder(problem, "e4m3", "e2m1") or why_not(problem)
 
 
 def allows_tf32(precision: Any) -> bool | None:

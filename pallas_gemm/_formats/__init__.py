@@ -1,11 +1,12 @@
 """The quantized formats, each described once."""
 
 import dataclasses
-import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from pallas_gemm._formats.encodings import FP4, FP8, Encoding
 
 type Rounding = Literal["exact", "up", "floor"]
 
@@ -15,40 +16,53 @@ UINT8 = np.dtype(np.uint8)
 FLOAT_SCALES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
 
+class Side(NamedTuple):
+    """An array beside the values: one entry for each block, or else one that broadcasts to `[..., R, 1]`."""
+
+    name: str  # Of the field in `QArray`.
+    dtypes: tuple[np.dtype, ...]
+    per_block: bool = True
+
+
+GLOBAL_SCALE = Side("global_scale", FLOAT_SCALES[:1], per_block=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """An element is `value * scale of its block`, times a global scale if there is one."""
 
     name: str
-    bits: int  # 8 is e4m3fn. 4 is e2m1, two to a byte with the even k in the low nibble.
+    encoding: Encoding
     block_rows: int
     block_k: int
-    scale_dtype: np.dtype | None  # None stands for any of `FLOAT_SCALES`.
-    default_rounding: Rounding
-    has_global_scale: bool = False
+    scale_dtype: np.dtype | None = None  # None stands for any of `FLOAT_SCALES`.
+    default_rounding: Rounding = "exact"
+    other_sides: tuple[Side, ...] = ()
     partial_blocks: bool = False  # Whether K may end inside a block.
 
     @property
+    def bits(self) -> int:
+        return self.encoding.bits
+
+    @property
     def values_dtype(self) -> np.dtype:
-        """As stored."""
-        return E4M3 if self.bits == 8 else UINT8
+        return self.encoding.dtype
 
     @property
     def values_per_byte(self) -> int:
         return 8 // self.bits
 
     @property
-    def largest_value(self) -> float:
-        return 448.0 if self.bits == 8 else 6.0
-
-    @property
-    def largest_exponent(self) -> int:
-        return math.floor(math.log2(self.largest_value))
+    def has_global_scale(self) -> bool:
+        return GLOBAL_SCALE in self.other_sides
 
     @property
     def scale_dtypes(self) -> tuple[np.dtype, ...]:
-        """Every type that scales may come in."""
         return FLOAT_SCALES if self.scale_dtype is None else (self.scale_dtype, UINT8)
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return Side("scales", self.scale_dtypes), *self.other_sides
 
     @property
     def by_row(self) -> "Format":
@@ -69,11 +83,11 @@ class Format:
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
-        Format("fp8_1x128", 8, 1, 128, None, "exact", partial_blocks=True),
-        Format("fp8_128x128", 8, 128, 128, None, "exact", partial_blocks=True),
-        Format("mxfp8", 8, 1, 32, E8M0, "up"),
-        Format("mxfp4", 4, 1, 32, E8M0, "up"),
-        Format("nvfp4", 4, 1, 16, E4M3, "exact", has_global_scale=True),
+        Format("fp8_1x128", FP8, 1, 128, partial_blocks=True),
+        Format("fp8_128x128", FP8, 128, 128, partial_blocks=True),
+        Format("mxfp8", FP8, 1, 32, E8M0, "up"),
+        Format("mxfp4", FP4, 1, 32, E8M0, "up"),
+        Format("nvfp4", FP4, 1, 16, E4M3, other_sides=(GLOBAL_SCALE,)),
     )
 }
 

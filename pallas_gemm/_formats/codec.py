@@ -1,11 +1,12 @@
 """The arithmetic of quantizing and dequantizing, in jax.numpy.
 
-e2m1 and e8m0 are coded by integer arithmetic: not every device can cast them, and e8m0's 2^-127 is a
-subnormal float32, which XLA's CPU backend reads as zero.
+e8m0 is coded by integer arithmetic: not every device can cast it, and its 2^-127 is a subnormal float32, which XLA's
+CPU backend reads as zero.
 """
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -14,15 +15,16 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._formats import E4M3, E8M0, FORMATS, Format, Rounding
+from pallas_gemm._formats.encodings import FP8
 from pallas_gemm._formats.qarray import QArray
 
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_E4M3_RANGE = (2.0**-9, 448.0)
+_SMALLEST_E4M3 = 2.0**-9
 _E8M0_NAN = 255
 _BIAS = 127  # Of the exponents of float32 and e8m0.
 _MANTISSA_BITS = 23
 _MANTISSA = 2**_MANTISSA_BITS - 1
 SMALLEST_NORMAL = 2.0**-126
+_kept = lax.optimization_barrier  # Without it, XLA drops a cast that another undoes.
 
 
 def as_plain(operand: Any, dtype: np.dtype) -> jax.Array:
@@ -45,12 +47,9 @@ def encode(array: jax.Array, global_scale: jax.Array | None, format: Format, rou
         scales = lax.bitcast_convert_type(jnp.where(jnp.isfinite(amax), exponent, _E8M0_NAN).astype(jnp.uint8), E8M0)
         scaled = blocks * _power_of_two(2 * _BIAS - exponent)
     else:
-        scales = encode_e4m3(jnp.maximum(float_scale(amax, format, rounding), _E4M3_RANGE[0]))
+        scales = _kept(FP8.encode(jnp.maximum(float_scale(amax, format, rounding), _SMALLEST_E4M3)))
         scaled = _divide(blocks, scales.astype(jnp.float32))
-    if format.bits == 8:
-        values = _from_blocks(encode_e4m3(scaled), shape, format)
-    else:
-        values = _pack_nibbles(_from_blocks(encode_e2m1(scaled), shape, format))
+    values = _packed(_from_blocks(format.encoding.encode(scaled), shape, format), format)
     return QArray(values, scales.squeeze(_inner_axes(format)), format.name, global_scale)
 
 
@@ -58,8 +57,7 @@ def encode(array: jax.Array, global_scale: jax.Array | None, format: Format, rou
 def decode(q: QArray, dtype: np.dtype) -> jax.Array:
     format = FORMATS[q.format]
     q = lax.stop_gradient(q)
-    values = q.values.astype(jnp.float32) if format.bits == 8 else decode_e2m1(_unpack_nibbles(q.values))
-    blocks = _to_blocks(values, format)
+    blocks = _to_blocks(format.encoding.decode(_unpacked(q.values, format)), format)
     if format.scale_dtype is None:
         blocks *= jnp.expand_dims(q.scales.astype(jnp.float32), _inner_axes(format))
     elif format.scale_dtype == E8M0:
@@ -144,7 +142,7 @@ def corrected_quotient(numerator: jax.Array, denominator: jax.Array, estimate: j
 def _divide_by_global_scale(array: jax.Array, scale: jax.Array | None, format: Format) -> tuple[jax.Array, jax.Array]:
     if scale is None:
         amax = _amax(array, (-1,))
-        scale = jnp.maximum(_divide(amax, _E4M3_RANGE[1] * format.largest_value), SMALLEST_NORMAL)
+        scale = jnp.maximum(_divide(amax, FP8.largest * format.encoding.largest), SMALLEST_NORMAL)
     else:
         scale = jnp.broadcast_to(scale, (*array.shape[:-1], 1))
     largest = jnp.finfo(jnp.float32).max  # A tiny scale must saturate finite numbers, not make them infinite.
@@ -158,9 +156,9 @@ def _power_of_two(biased_exponent: jax.Array) -> jax.Array:
 def scale_exponent(amax: jax.Array, format: Format, rounding: Rounding) -> jax.Array:
     """The biased exponent of a scale that is a power of two, as int32."""
     bits = lax.bitcast_convert_type(amax, jnp.int32)
-    exponent = (bits >> _MANTISSA_BITS) - format.largest_exponent
+    exponent = (bits >> _MANTISSA_BITS) - math.floor(math.log2(format.encoding.largest))
     if rounding == "up":
-        largest = int(np.float32(format.largest_value).view(np.int32))
+        largest = int(np.float32(format.encoding.largest).view(np.int32))
         exponent += jnp.int32((bits & _MANTISSA) > (largest & _MANTISSA))
     return jnp.maximum(exponent, 0)
 
@@ -168,7 +166,7 @@ def scale_exponent(amax: jax.Array, format: Format, rounding: Rounding) -> jax.A
 def float_scale(amax: jax.Array, format: Format, rounding: Rounding) -> jax.Array:
     """A float32 scale that is safe to divide by, or NaN if `amax` is not finite."""
     if rounding == "exact":
-        scale = _divide(amax, format.largest_value)
+        scale = _divide(amax, format.encoding.largest)
     else:
         scale = _power_of_two(scale_exponent(amax, format, rounding))
     return jnp.where(jnp.isfinite(amax), jnp.maximum(scale, SMALLEST_NORMAL), jnp.nan)
@@ -180,34 +178,15 @@ def times_e8m0(values: jax.Array, scale_bits: jax.Array) -> jax.Array:
     return jnp.where(exponent == 0, values * 0.5, values) * scale
 
 
-def encode_e4m3(scaled: jax.Array) -> jax.Array:
-    largest = _E4M3_RANGE[1]  # The cast gives NaN for what it cannot hold.
-    # Without the barrier, XLA drops a cast that another undoes.
-    return lax.optimization_barrier(jnp.clip(scaled, -largest, largest).astype(E4M3))
-
-
-def encode_e2m1(scaled: jax.Array) -> jax.Array:
-    """Codes 0 to 15 as uint8. The low three bits count the midpoints passed; a tie goes to the even code."""
-    magnitude = jnp.abs(scaled)
-    codes = jnp.signbit(scaled).astype(jnp.uint8) << 3
-    for code, (below, above) in enumerate(itertools.pairwise(_E2M1_MAGNITUDES)):
-        midpoint = (below + above) / 2
-        codes += jnp.uint8(magnitude >= midpoint if code % 2 else magnitude > midpoint)
-    return codes
-
-
-def decode_e2m1(codes: jax.Array) -> jax.Array:
-    low_bits = (codes & 7).astype(jnp.int32)
-    normal = lax.bitcast_convert_type((low_bits + 2 * (_BIAS - 1)) << (_MANTISSA_BITS - 1), jnp.float32)
-    magnitude = jnp.where(low_bits < 2, 0.5 * low_bits.astype(jnp.float32), normal)
-    return jnp.where(codes >= 8, -magnitude, magnitude)
-
-
-def _pack_nibbles(codes: jax.Array) -> jax.Array:
+def _packed(codes: jax.Array, format: Format) -> jax.Array:
+    if format.values_per_byte == 1:
+        return _kept(codes)
     pairs = _split_axis(codes, codes.ndim - 1, 2)
     return pairs[..., 0] | (pairs[..., 1] << 4)
 
 
-def _unpack_nibbles(packed: jax.Array) -> jax.Array:
+def _unpacked(packed: jax.Array, format: Format) -> jax.Array:
+    if format.values_per_byte == 1:
+        return packed
     pairs = (packed[..., None] >> np.array([0, 4], np.uint8).reshape((1,) * packed.ndim + (2,))) & 15
     return _merge_axes(pairs, packed.ndim - 1)

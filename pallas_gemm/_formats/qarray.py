@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._formats import FORMATS, Format, format_named
+from pallas_gemm._formats import FORMATS, Format, Side, format_named
 
 _LEAVES = ("values", "scales", "global_scale")
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -50,10 +50,10 @@ class QArray:
             return
         for field, leaf in zip(_LEAVES[1:], leaves[1:], strict=True):
             object.__setattr__(self, field, _as_jax_keeps_it(leaf))
-        _check_leaves("", self)
+        check("", self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
-        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), self.tree_flatten()[0], strict=True)), self.format
+        return [(jax.tree_util.GetAttrKey(field), leaf) for field, leaf in _children(self).items()], self.format
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], str]:
         return (self.values, prepared_scales(self) or self.scales, self.global_scale), self.format
@@ -79,32 +79,29 @@ class QArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator["QArray"]:
         if self.ndim == 2:
             raise TypeError(f"a QArray of shape {self.shape} has no leading axis to iterate over; see pg.dequantize")
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Any) -> "QArray":
         """Indexes the axes before `[R, K]`. An index out of range raises, or gives NaN if it is traced."""
         leading = self.shape[:-2]
         index = _leading_index(index, self.shape)
         traced = any(map(_is_tracer, index))
 
-        def take(leaf: Any) -> Any:
-            return (jnp.asarray(leaf) if traced else leaf)[index]
-
-        def take_scales(leaf: Any) -> Any:
+        def take(side: Side, leaf: Any) -> Any:
+            if not side.per_block:
+                if leaf.ndim <= 2:
+                    return leaf
+                leaf = jnp.broadcast_to(leaf, leading + leaf.shape[-2:])
             if not traced:
                 return leaf[index]
             # A byte of all ones is NaN in both one-byte types of scale, which prepared words hold too.
             nan = jnp.nan if jnp.issubdtype(leaf.dtype, jnp.floating) else ~leaf.dtype.type(0)
             return jnp.asarray(leaf).at[index].get(mode="fill", fill_value=nan)
 
-        global_scale = self.global_scale
-        if global_scale is not None and global_scale.ndim > 2:
-            global_scale = take(jnp.broadcast_to(global_scale, leading + global_scale.shape[-2:]))
-        scales = jax.tree.map(take_scales, self.tree_flatten()[0][1])
-        return self.tree_unflatten(self.format, (take(self.values), scales, global_scale))
+        return map_leaves(self, lambda values: (jnp.asarray(values) if traced else values)[index], take)
 
 
 def _is_tracer(value: object) -> bool:
@@ -150,45 +147,49 @@ def prepared_scales(operand: Any) -> PreparedScales | None:
     return getattr(operand, "_prepared", None)
 
 
+def _children(q: QArray) -> dict[str, Any]:
+    return dict(zip(_LEAVES, q.tree_flatten()[0], strict=True))
+
+
 def with_leaves(q: QArray, **leaves: Any) -> QArray:
     """Unchecked, for layouts that only a kernel sees."""
-    children = dict(zip(_LEAVES, q.tree_flatten()[0], strict=True)) | leaves
-    return QArray.tree_unflatten(q.format, children.values())
+    return QArray.tree_unflatten(q.format, (_children(q) | leaves).values())
 
 
-def as_rows(operand: Any, *leading: int) -> Any:
-    """With these axes before K. Rows that shared scales get a copy each."""
-    if not isinstance(operand, QArray):
-        return operand.reshape(*leading, operand.shape[-1])
-    format, scales, scale = FORMATS[operand.format], operand.scales, operand.global_scale
-    if format.block_rows > 1:
-        scales = jnp.repeat(scales, format.block_rows, axis=-2)[..., : operand.shape[-2], :]
-    if scale is not None:
-        scale = as_rows(jnp.broadcast_to(scale, (*operand.shape[:-1], 1)), *leading)
-    return QArray(as_rows(operand.values, *leading), as_rows(scales, *leading), format.by_row.name, scale)
+def map_leaves(q: Any, of_values: Callable[[Any], Any], of_side: Callable[[Side, Any], Any]) -> Any:
+    """A plain array counts as values. Prepared words go the way of their scales."""
+    if not isinstance(q, QArray):
+        return of_values(q)
+    sides = {s.name: jax.tree.map(functools.partial(of_side, s), _children(q)[s.name]) for s in FORMATS[q.format].sides}
+    return with_leaves(q, values=of_values(q.values), **sides)
+
+
+def by_row(q: QArray, place: Callable[[Callable[[Any], Any], Any], Any]) -> QArray:
+    """With a row in every side array for each row of values. `place(repeat, leaf)` calls `repeat(leaf)`."""
+    format = FORMATS[q.format]
+
+    def repeat(side: Side, leaf: Any) -> Any:
+        if not side.per_block:
+            return place(lambda leaf: jnp.broadcast_to(leaf, (*q.shape[:-1], 1)), leaf)
+        if format.block_rows == 1:
+            return leaf
+        return place(lambda leaf: jnp.repeat(leaf, format.block_rows, axis=-2)[..., : q.shape[-2], :], leaf)
+
+    q = map_leaves(with_leaves(q, scales=q.scales), lambda values: values, repeat)
+    return QArray.tree_unflatten(format.by_row.name, q.tree_flatten()[0])
 
 
 def check(name: str, q: QArray) -> None:
     """Raises unless `q` is a `QArray` whose leaves are arrays that fit its format and each other."""
     if not isinstance(q, QArray):
         raise TypeError(f"{name}: got {type(q).__name__}, expected a QArray")
-    _check_leaves(f"{name}.", q)
-
-
-def _check_leaves(prefix: str, q: QArray) -> None:
-    format = FORMATS[q.format]
+    format, prefix = FORMATS[q.format], name and f"{name}."
     _require_dtype(f"{prefix}values", q.values, (format.values_dtype,), format)
-    _require_dtype(f"{prefix}scales", q.scales, format.scale_dtypes, format)
     if q.ndim < 2:
         raise ValueError(f"{prefix}values: got shape {q.values.shape}, expected at least two axes, [..., R, K]")
     check_whole_blocks(f"{prefix}values", q.shape, format)
-    if q.scales.shape != format.scales_shape(q.shape):
-        raise ValueError(
-            f"{prefix}scales: got shape {q.scales.shape}, expected {format.scales_shape(q.shape)}, one for each"
-            f" {format.block_rows} x {format.block_k} block of {format.name!r} with shape {q.shape}"
-        )
-    if format.has_global_scale or q.global_scale is not None:
-        check_global_scale(f"{prefix}global_scale", q.global_scale, q.shape, format)
+    for field in _LEAVES[1:]:
+        check_side(field, getattr(q, field), q.shape, format, prefix)
 
 
 def check_whole_blocks(name: str, shape: tuple[int, ...], format: Format) -> None:
@@ -196,14 +197,22 @@ def check_whole_blocks(name: str, shape: tuple[int, ...], format: Format) -> Non
         raise ValueError(f"{name}: got K = {shape[-1]}, expected a multiple of {format.block_k} for {format.name!r}")
 
 
-def check_global_scale(name: str, global_scale: Any, shape: tuple[int, ...], format: Format) -> None:
-    if not format.has_global_scale:
-        raise ValueError(f"{name}: got a value, expected None, because {format.name!r} has no global scale")
-    _require_dtype(name, global_scale, (np.dtype(np.float32),), format)
-    given, target = global_scale.shape, (*shape[:-1], 1)
-    fits = all(size in (1, full) for size, full in zip(given[::-1], target[::-1], strict=False))
-    if len(given) > len(target) or not fits:
-        raise ValueError(f"{name}: got shape {given}, expected one that broadcasts to {target}")
+def check_side(field: str, leaf: Any, shape: tuple[int, ...], format: Format, prefix: str = "") -> None:
+    name, side = prefix + field, next((side for side in format.sides if side.name == field), None)
+    if side is None:
+        if leaf is None:
+            return
+        raise ValueError(f"{name}: got a value, expected None, as {format.name!r} has no {field.replace('_', ' ')}")
+    _require_dtype(name, leaf, side.dtypes, format)
+    if not side.per_block:
+        given, target = leaf.shape, (*shape[:-1], 1)
+        if len(given) > len(target) or any(a not in (1, b) for a, b in zip(given[::-1], target[::-1], strict=False)):
+            raise ValueError(f"{name}: got shape {given}, expected one that broadcasts to {target}")
+    elif leaf.shape != format.scales_shape(shape):
+        raise ValueError(
+            f"{name}: got shape {leaf.shape}, expected {format.scales_shape(shape)}, one for each"
+            f" {format.block_rows} x {format.block_k} block of {format.name!r} with shape {shape}"
+        )
 
 
 def _require_dtype(name: str, leaf: Any, allowed: tuple[np.dtype, ...], format: Format) -> None:

@@ -68,14 +68,11 @@ def _folded(product: "Product", arrays: Arrays, folding: Folding, batch: int) ->
             batch, entries // batch * m, columns
         )
 
-    def by_expert(array: Any) -> jax.Array:
-        return folding.experts(array, experts, broadcasts=True)
+    def by_expert(array: Any, broadcasts: bool = True) -> jax.Array:
+        return folding.experts(array, experts, broadcasts)
 
     def weights(w: Any) -> Any:
-        stacked = jax.tree.map(lambda leaf: folding.experts(leaf, experts, broadcasts=False), w)
-        if getattr(w, "global_scale", None) is None:
-            return stacked
-        return qarray.with_leaves(stacked, global_scale=by_expert(w.global_scale))
+        return qarray.map_leaves(w, lambda a: by_expert(a, False), lambda side, a: by_expert(a, not side.per_block))
 
     return Arrays(
         x=jax.tree.map(folding.rows, arrays.x),

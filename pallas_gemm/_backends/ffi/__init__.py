@@ -9,7 +9,7 @@ from pallas_gemm._backends.ffi import call, library
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.crossover import why_slow
 from pallas_gemm._backends.ffi.tiling import candidate_configs, config_fault, default_config
-from pallas_gemm._backends.operands import FLOATS, why_too_long
+from pallas_gemm._backends.operands import FLOATS, why_no_decoder, why_too_long
 from pallas_gemm._core.device import Device, current_device, simulated_arch
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm.configs import FfiConfig
@@ -38,7 +38,8 @@ def why_not(problem: Problem, device: Device) -> str | None:
         return f"the result is {problem.out_dtype}, and must be bfloat16, float16 or float32"
     if not isinstance(problem.precision, tuple | None) and problem.precision != lax.DotAlgorithmPreset.F32_F32_F32:
         return "its products are plain float32, and the precision asks for something else"
-    if reason := why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0):
+    axes = problem.batch * problem.m, problem.n, problem.k, problem.groups or 0
+    if reason := why_no_decoder(problem, "e4m3", "e2m1") or why_too_long(*axes):
         return reason
     code = assemble(problem)
     arrays = sum(kind in ("array", "per_expert") for kind in problem.operand_kinds)

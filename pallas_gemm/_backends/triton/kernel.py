@@ -1,6 +1,7 @@
 """The Triton kernel: each block finds its tile, sums over K, and stores the epilogue's result."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -61,6 +62,11 @@ def _prepared(arrays: Arrays, out_dtype: Any) -> Arrays:
     return arrays._replace(bias=biases, groups=groups, fill=fill)
 
 
+def _factors(scales: list[jax.Array | None]) -> list[jax.Array]:
+    """Those of a tile's rows and of its columns, shaped to broadcast."""
+    return [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Work:
     """One tile's."""
@@ -110,9 +116,7 @@ class _Work:
 
             def add(w: Strip, total: jax.Array) -> jax.Array:
                 left, right = (rows, w.tile(step))[order]
-                scales = [row_scales, w.sum_scales(step)][order]
-                factors = [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
-                if not factors:
+                if not (factors := _factors([row_scales, w.sum_scales(step)][order])):
                     return multiply_add(left, right.T, total, tf32=tf32)
                 sums = multiply_add(left, right.T, jnp.zeros_like(total), tf32=tf32)
                 return scale_add(sums, factors[0] * factors[1] if len(factors) == 2 else factors[0], total)
@@ -124,6 +128,8 @@ class _Work:
             totals = lax.fori_loop(0, ceil_div(problem.k, config.tile_k), add_step, totals)
         if plan.dtype == FNUZ:  # Both operands were halved.
             totals = [4 * total for total in totals]
+        factors = [_factors([x.total_scales(), w.total_scales()][order]) for w in weights]
+        totals = [math.prod(each, start=total) for total, each in zip(totals, factors, strict=True)]
         return [total.T if config.swap_operands else total for total in totals]
 
     def _operand(self, kind: str, ref: Any) -> jax.Array:

@@ -13,6 +13,7 @@ from pallas_gemm._backends.triton.memory import Run, load
 from pallas_gemm._backends.triton.plan import FNUZ, Plan, fp8_meets_fp8, has_standard_fp8
 from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm._formats import E4M3, E8M0, Format
+from pallas_gemm._formats.encodings import FP4
 from pallas_gemm._formats.qarray import format_of, values_of
 
 
@@ -56,7 +57,7 @@ class Strip:
     def tile(self, step: Any) -> jax.Array:
         """`[rows, tile_k]` in the instruction's type."""
         format, ref, dtype = self._format, values_of(self.refs), self.plan.dtype
-        is_e2m1 = format is not None and format.bits == 4
+        is_e2m1 = format is not None and format.encoding == FP4
         in_words = is_e2m1 or (dtype == FNUZ and self.k_is_last and self.plan.problem.k % 4 == 0)
         terms = self._along_k(step, 8 if is_e2m1 else 4 if in_words else 1)
         index = (*self.lead, terms) if self.k_is_last else (self.lead[0], terms, self.lead[1])
@@ -77,14 +78,14 @@ class Strip:
 
     def _scaled(self, values: jax.Array, format: Format, step: Any) -> jax.Array:
         scales = self._scales(self._along_k(step, format.block_k))
-        unit = decoders.E2M1_UNIT if format.bits == 4 else 1.0
+        unit = decoders.E2M1_UNIT if format.encoding == FP4 else 1.0
         if format.scale_dtype == E8M0:
             # Two factors, because 2^-127 is subnormal and `unit` times 2^127 is not finite.
             exponent = scales.astype(jnp.int32)
             power = lax.bitcast_convert_type(jnp.maximum(exponent, 1) << 23, jnp.float32)
             factors = [jnp.where(exponent == 0, unit / 2, jnp.where(exponent == 255, jnp.nan, unit)), power]
         elif format.scale_dtype == E4M3:
-            factors = [self._widened(scales, E4M3).astype(jnp.float32) * unit, self._global_scale()]
+            factors = [self._widened(scales, E4M3).astype(jnp.float32) * unit]
         else:
             factors = [scales.astype(jnp.float32)]
         blocks = values.astype(jnp.float32).reshape(*scales.shape, -1)
@@ -92,7 +93,9 @@ class Strip:
             blocks *= factor[:, :, None]
         return blocks.reshape(values.shape)
 
-    def _global_scale(self) -> jax.Array:
-        ref = self.refs.global_scale
+    def total_scales(self) -> jax.Array | None:
+        """The factor of each row's sum over all of K."""
+        if (ref := getattr(self.refs, "global_scale", None)) is None:
+            return None
         scale = load(ref, *(0 if size == 1 else item for size, item in zip(ref.shape, self.lead, strict=False)), 0)
-        return jnp.broadcast_to(scale, (self._rows.size,))[:, None]
+        return jnp.broadcast_to(scale, (self._rows.size,))

@@ -72,7 +72,7 @@ def _scale(numbers: list[Register]) -> Register:
         amax = ptx.float_instruction("max.NaN", amax, mlir_math.absf(number))
     for distance in (1, 2, 4):
         amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
-    scale = ptx.float_instruction("div.rn", amax, ptx.constant(amax.type, FORMAT.largest_value))
+    scale = ptx.float_instruction("div.rn", amax, ptx.constant(amax.type, FORMAT.encoding.largest))
     scale = ptx.float_instruction("max.NaN", scale, ptx.constant(amax.type, SMALLEST_NORMAL))
     return ptx.float_instruction("fma.rn", scale, ptx.constant(amax.type, 0.0), scale)  # Infinity becomes NaN.
 

@@ -121,7 +121,7 @@ class Products:
         """The instruction descriptor of a slice, without its width (PTX 9.7.16.4.2)."""
         lines = LANES * self.ctas
         if self.scaled:
-            code, (_, byte) = int(self.scaled.bits == 4), self.first_scale(index)
+            code, (_, byte) = int(self.scaled.encoding.name == "e2m1"), self.first_scale(index)
             is_e8m0 = self.scaled.scale_dtype == E8M0
             return byte << 4 | code << 7 | code << 10 | is_e8m0 << 23 | lines >> 7 << 27 | byte << 29
         left = self.right if self.decodes else self.left
