@@ -1,6 +1,7 @@
 """Runs a named backend on its device where there is one, and otherwise in the interpreter or in the emulator."""
 
 import contextlib
+import dataclasses
 import sys
 import unittest
 
@@ -11,6 +12,7 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from tests.quantized_oracle import WITH_ZEROS, format_of
 
 _CAPABILITY = getattr(jax.devices()[0], "compute_capability", "")
 ON_GPU, ON_HOPPER, ON_BLACKWELL = bool(_CAPABILITY), _CAPABILITY == "9.0", _CAPABILITY.startswith("10.")
@@ -119,6 +121,9 @@ def shaped(*shape, dtype=BF16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def stored(format, *shape):
-    """The shapes of an operand in `format`, or in bfloat16 if that is None."""
-    return jax.eval_shape(lambda array: pg.quantize(array, format) if format else array, shaped(*shape))
+def stored(kind, *shape):
+    """The shapes of an operand in a format, perhaps with "+zeros", or in bfloat16 if that is None."""
+    if kind is None:
+        return shaped(*shape)
+    q = jax.eval_shape(lambda array: pg.quantize(array, format_of(kind)), shaped(*shape))
+    return dataclasses.replace(q, zeros=shaped(*q.scales.shape, dtype=jnp.uint8)) if kind in WITH_ZEROS else q

@@ -5,8 +5,26 @@ import numpy as np
 
 from pallas_gemm import QArray
 
-BLOCKS = {"fp8_1x128": (1, 128), "fp8_128x128": (128, 128), "mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)}
+ALL_OF_K = 2**30
+BLOCKS = {
+    **{"fp8_1x128": (1, 128), "fp8_128x128": (128, 128), "mxfp8": (1, 32), "mxfp4": (1, 32), "nvfp4": (1, 16)},
+    **{"int8_1x128": (1, 128), "int4_1x32": (1, 32), "int4_1x64": (1, 64), "int4_1x128": (1, 128)},
+    **dict.fromkeys(["fp8_1xK", "int8_1xK", "int4_1xK"], (1, ALL_OF_K)),
+}
 FORMATS = tuple(BLOCKS)
+WITH_ZEROS = tuple(f"{format}+zeros" for format in FORMATS if format.startswith("int4"))
+KINDS = (*FORMATS, *WITH_ZEROS)  # What `random_qarray` makes.
+
+
+def format_of(kind):
+    return kind.removesuffix("+zeros")
+
+
+def fitting_k(k, *kinds):
+    """The first K from `k` on that all of these can have. A kind may also be a plain type."""
+    for format in (format_of(kind) for kind in kinds if kind in KINDS and not kind.startswith("fp8")):
+        k += -k % {"int8_1xK": 1, "int4_1xK": 2}.get(format, BLOCKS[format][1])
+    return k
 
 
 def _minifloat_table(exponent_bits, mantissa_bits):
@@ -29,15 +47,20 @@ def bits(array):
 
 def decoded_values(q):
     stored = bits(q.values)
-    if not q.format.endswith("fp4"):
+    if q.format.startswith("int8"):
+        return stored.view(np.int8).astype(np.float64)
+    if "fp8" in q.format:
         return E4M3[stored]
+    table = E2M1 if q.format.endswith("fp4") else np.arange(16)
     values = np.empty((*stored.shape[:-1], 2 * stored.shape[-1]))
-    values[..., 0::2], values[..., 1::2] = E2M1[stored % 16], E2M1[stored // 16]
+    values[..., 0::2], values[..., 1::2] = table[stored % 16], table[stored // 16]
+    if q.format.startswith("int4"):
+        values -= 8 if q.zeros is None else spread(np.asarray(q.zeros), values.shape, q.format)
     return values
 
 
 def decoded_scales(q):
-    if q.format.startswith("fp8"):
+    if q.format.startswith(("fp8", "int")):
         return np.asarray(q.scales).astype(np.float64)
     return (E4M3 if q.format == "nvfp4" else E8M0)[bits(q.scales)]
 
@@ -54,19 +77,24 @@ def dequantized(q):
     return result if q.global_scale is None else result * np.asarray(q.global_scale, np.float64)
 
 
-def random_qarray(rng, shape, format):
+def random_qarray(rng, shape, kind):
     """NumPy leaves with every finite code. Scales vary 16-fold or more, and no number passes 8 in magnitude."""
-    *leading, rows, k = shape
+    (*leading, rows, k), format = shape, format_of(kind)
     block_rows, block_k = BLOCKS[format]
-    scales_shape = (*leading, -(-rows // block_rows), -(-k // block_k))
-    if format.endswith("fp4"):
+    scales_shape = (*leading, -(-rows // block_rows), 1 if block_k == ALL_OF_K else -(-k // block_k))
+    if format.startswith("int8"):
+        values, largest_exponent = rng.integers(-128, 128, shape, np.int8), -4
+    elif format.startswith("int4"):
+        values, largest_exponent = rng.integers(0, 256, (*leading, rows, k // 2), np.uint8), -1
+    elif format.endswith("fp4"):
         values, largest_exponent = rng.integers(0, 256, (*leading, rows, k // 2), np.uint8), 0
     else:
         codes = rng.integers(0, 0x7F, shape, np.uint8) | (rng.integers(0, 2, shape, np.uint8) << 7)
         values, largest_exponent = codes.view(jnp.float8_e4m3fn), -6
-    if format.startswith("fp8"):
+    if format.startswith(("fp8", "int")):
         scales = 2.0 ** rng.uniform(largest_exponent - 4, largest_exponent, scales_shape)
-        return QArray(values, scales.astype(np.float32), format)
+        zeros = rng.integers(0, 17, scales_shape, np.uint8) if kind in WITH_ZEROS else None
+        return QArray(values, scales.astype(np.float32), format, zeros=zeros)
     if format.startswith("mx"):
         scales = (127 + largest_exponent - rng.integers(0, 5, scales_shape)).astype(np.uint8)
         return QArray(values, scales.view(jnp.float8_e8m0fnu), format)

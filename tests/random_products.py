@@ -12,6 +12,7 @@ from pallas_gemm._api.explain import launches_in
 from pallas_gemm._core.device import current_device
 from tests import oracle
 from tests.contract.test_quantized import BLOCKWISE, E4M3
+from tests.quantized_oracle import KINDS, fitting_k
 
 _PLAIN_PAIRS = [("bfloat16",) * 2, ("float16",) * 2]
 PAIRS = [
@@ -22,6 +23,11 @@ PAIRS = [
     BLOCKWISE,
     *(("bfloat16", format) for format in ("mxfp4", "mxfp8", "nvfp4", "fp8_128x128")),
     *((format, format) for format in ("mxfp4", "mxfp8", "nvfp4")),
+]
+PAIRS_WITHOUT_FFI = [
+    *(("bfloat16", kind) for kind in KINDS if kind.startswith("int") or kind == "fp8_1xK"),
+    *((x, w) for x in ("fp8_1x128", "fp8_1xK") for w in ("fp8_1x128", "fp8_1xK")),
+    ("int8_1xK", "int4_1x32+zeros"),
 ]
 EPILOGUES = {  # The argument for a residual, and the same in NumPy.
     "none": (lambda _: None, lambda acc, _: acc),
@@ -69,15 +75,16 @@ class Draw:
     transpose_out: bool
 
     @classmethod
-    def of(cls, rng, most, is_skinny):
-        pairs = _PLAIN_PAIRS if is_skinny else PAIRS
+    def of(cls, rng, most, backend):
+        is_skinny = backend == "skinny"
+        pairs = _PLAIN_PAIRS if is_skinny else PAIRS if backend == "ffi" else PAIRS + PAIRS_WITHOUT_FFI
         kinds, epilogue = pairs[rng.integers(len(pairs))], str(rng.choice(list(EPILOGUES)))
         is_plain = "float" in kinds[1]
         return cls(
             kinds,
             m=size(rng, most),
             n=size(rng, most) * (2 if epilogue in ("halves", "interleaved") else 1),
-            k=size(rng, most) if is_plain or kinds[1].startswith("fp8") else 32 * size(rng, most // 32),
+            k=fitting_k(size(rng, most), *kinds),
             groups=0 if is_skinny or rng.random() < 0.3 else size(rng, 40),
             epilogue=epilogue,
             has_bias=rng.random() < 0.5,

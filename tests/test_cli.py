@@ -28,7 +28,8 @@ class CommandTest(parameterized.TestCase):
         done = subprocess.run([sys.executable, "-m", "pallas_gemm"], capture_output=True, text=True)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertContainsInOrder(
-            ["backend", "error", "dense", "skinny", "grouped", "SwiGLU", "decode", "FP8", "mxfp4"], done.stdout
+            ["backend", "error", "dense", "skinny", "grouped", "SwiGLU", "decode", "FP8", "mxfp4", "int8", "zeros"],
+            done.stdout,
         )
 
     @parameterized.parameters(0.0, float("nan"))

@@ -14,7 +14,7 @@ ALL_BYTES = np.arange(256, dtype=np.uint8)
 
 
 def largest(format):
-    return 6.0 if format.endswith("fp4") else 448.0
+    return {"int8": 127.0, "int4": 7.0}.get(format[:4], 6.0 if format.endswith("fp4") else 448.0)
 
 
 def varied(*shape, dtype=np.float32):
@@ -38,13 +38,15 @@ def nearest_even(x, table):
 
 
 def value_table(format):
+    if format.startswith("int"):
+        return np.outer([1, -1], np.arange(largest(format) + 1)).ravel()
     return oracle.E2M1 if format.endswith("fp4") else oracle.E4M3
 
 
 class DequantizeTest(parameterized.TestCase):
-    @parameterized.product(format=oracle.FORMATS, shape=[(2, 3, 96), (576, 160), (1, 2880), (0, 32), (4, 0)])
-    def test_is_exact(self, format, shape):
-        q = oracle.random_qarray(np.random.default_rng(0), shape, format)
+    @parameterized.product(kind=oracle.KINDS, shape=[(2, 130, 161), (0, 32), (4, 0)])
+    def test_is_exact(self, kind, shape):
+        q = oracle.random_qarray(np.random.default_rng(0), (*shape[:-1], oracle.fitting_k(shape[-1], kind)), kind)
         np.testing.assert_array_equal(pg.dequantize(q), oracle.dequantized(q).astype(np.float32), strict=True)
 
     @parameterized.product(format=["mxfp8", "mxfp4", "nvfp4"], as_bits=[False, True])
@@ -66,6 +68,11 @@ class DequantizeTest(parameterized.TestCase):
     def test_even_k_is_the_low_nibble(self):
         q = pg.QArray(np.full((1, 16), 0xF1, np.uint8), np.array([[127]], np.uint8), "mxfp4")
         np.testing.assert_array_equal(pg.dequantize(q)[0, :2], [0.5, -6])
+
+    @parameterized.parameters((None, [-7, 7]), (np.uint8([[3]]), [-2, 12]))
+    def test_an_int4_code_loses_its_zero_point(self, zeros, expected):
+        q = pg.QArray(np.uint8([[0xF1]]), np.float16([[0.5]]), "int4_1xK", zeros=zeros)
+        np.testing.assert_array_equal(2 * pg.dequantize(q)[0], expected)
 
     @parameterized.parameters(jnp.bfloat16, jnp.float16)
     def test_16_bit_scales_and_results(self, dtype):
@@ -92,17 +99,20 @@ class QuantizeTest(parameterized.TestCase):
     @parameterized.parameters(
         *[(format, rounding) for format in oracle.FORMATS[:2] for rounding in (None, "up", "floor")],
         *[(format, rounding) for format in ("mxfp8", "mxfp4") for rounding in (None, "floor")],
+        *[(format, None) for format in oracle.FORMATS[5:]],
+        *[(format, rounding) for format in ("int8_1xK", "int4_1x32") for rounding in ("up", "floor")],
     )
     def test_scales_and_values(self, format, rounding):
-        x = varied(2, 130, 160, dtype=jnp.bfloat16)
+        x = varied(2, 130, oracle.fitting_k(160, format), dtype=jnp.bfloat16)
         q = pg.quantize(x, format, scale_rounding=rounding)
         amax = block_amax(x, format)
         expected = {
             "exact": amax / largest(format),
             "up": 2 ** np.ceil(np.log2(amax / largest(format))),
-            "floor": 2 ** (np.floor(np.log2(amax)) - (2 if format == "mxfp4" else 8)),
+            "floor": 2 ** (np.floor(np.log2(amax)) - np.floor(np.log2(largest(format)))),
         }[rounding or ("up" if format.startswith("mx") else "exact")]
         np.testing.assert_allclose(oracle.decoded_scales(q), expected, rtol=2.0**-22)
+        self.assertIsNone(q.zeros)
         self.assert_values_are_nearest(q, x)
 
     @parameterized.parameters((None,), (0.03,), (np.array([0.02, 0.5]).reshape(2, 1, 1),))
@@ -122,7 +132,7 @@ class QuantizeTest(parameterized.TestCase):
         needed = block_amax(x, "nvfp4") / np.asarray(q.global_scale) / 6
         np.testing.assert_array_equal(oracle.decoded_scales(q), np.minimum(2 ** np.ceil(np.log2(needed)), 448))
 
-    @parameterized.parameters("mxfp8", "mxfp4")
+    @parameterized.parameters("mxfp8", "mxfp4", "int8_1xK", "int4_1x32")
     def test_every_tie_and_its_neighbours(self, format):
         magnitudes = np.unique(np.abs(value_table(format)[np.isfinite(value_table(format))])).astype(np.float32)
         ties = (magnitudes[1:] + magnitudes[:-1]) / 2
@@ -167,13 +177,13 @@ class QuantizeTest(parameterized.TestCase):
         expected[:2, :, : oracle.BLOCKS[format][1]] = True
         np.testing.assert_array_equal(np.isnan(pg.dequantize(q)), expected)
 
-    @parameterized.product(format=oracle.FORMATS, shape=[(0, 32), (3, 0)])
+    @parameterized.product(format=oracle.FORMATS, shape=[(0, 128), (3, 0)])
     def test_empty(self, format, shape):
         self.assertEqual(pg.quantize(np.zeros(shape, np.float32), format).shape, shape)
 
     @parameterized.parameters(*oracle.FORMATS)
     def test_same_bits_under_vmap_and_x64(self, format):
-        x = varied(2, 3, 64)
+        x = varied(2, 3, 128)
         expected = oracle.dequantized(pg.quantize(x, format))
         with jax.enable_x64(True):
             result = jax.jit(jax.vmap(lambda x: pg.dequantize(pg.quantize(x, format))))(x)
@@ -204,6 +214,8 @@ class ArgumentsTest(parameterized.TestCase):
         ({"array": np.ones((2, 32), np.int32)}, TypeError, "array: got dtype int32"),
         ({"array": np.ones(32)}, ValueError, r"array: got shape \(32,\)"),
         ({"array": np.ones((2, 40))}, ValueError, "array: got K = 40, expected a multiple of 16"),
+        ({"format": "int4_1xK", "array": np.ones((2, 7))}, ValueError, "array: got K = 7, expected a multiple of 2"),
+        ({"format": "int8_1x128"}, ValueError, "array: got K = 32, expected a multiple of 128"),
         ({"scale_rounding": "down"}, ValueError, "scale_rounding: got 'down'"),
         ({"format": "mxfp4", "scale_rounding": "exact"}, ValueError, "scale_rounding: .*expected 'up' or 'floor'"),
         ({"format": "mxfp4", "global_scale": 1.0}, ValueError, "global_scale: .*has no global scale"),
@@ -223,7 +235,7 @@ class ArgumentsTest(parameterized.TestCase):
 
 
 class StrictPromotionTest(parameterized.TestCase):
-    @parameterized.product(format=oracle.FORMATS, scale_rounding=[None, "up", "floor"])
+    @parameterized.product(format=oracle.FORMATS[:7], scale_rounding=[None, "up", "floor"])
     def test_changes_nothing(self, format, scale_rounding):
         def round_trip():
             return pg.dequantize(pg.quantize(varied(4, 128), format, scale_rounding=scale_rounding))

@@ -14,11 +14,14 @@ E4M3 = jnp.float8_e4m3fn
 
 
 def random(shape, format):
-    return oracle.random_qarray(np.random.default_rng(0), shape, format)
+    return oracle.random_qarray(np.random.default_rng(0), (*shape[:-1], oracle.fitting_k(shape[-1], format)), format)
 
 
 def zeros(*shape, dtype=np.uint8):
     return np.zeros(shape, dtype)
+
+
+SCALES = zeros(4, 2, dtype=np.float16)
 
 
 class ConstructorTest(parameterized.TestCase):
@@ -43,6 +46,15 @@ class ConstructorTest(parameterized.TestCase):
             ValueError,
             r"global_scale: got shape \(4,\), expected one that broadcasts to \(4, 1\)",
         ),
+        ((zeros(4, 256), SCALES, "int8_1x128"), TypeError, "values: got dtype uint8, expected an array of int8"),
+        ((zeros(4, 32), SCALES, "int4_1xK"), ValueError, r"scales: .*expected \(4, 1\), one for each 1 x K block"),
+        ((zeros(4, 32), zeros(4, 2), "int4_1x32"), TypeError, "scales: got dtype uint8"),
+        ((zeros(4, 32), SCALES, "int4_1x32", None, zeros(4, 1)), ValueError, r"zeros: got shape \(4, 1\).*\(4, 2\)"),
+        ((zeros(4, 32), SCALES, "int4_1x32", None, SCALES), TypeError, "zeros: got dtype float16.*uint8"),
+        ((zeros(4, 32), SCALES, "int4_1x32", None, 8), TypeError, "zeros: got int"),
+        ((zeros(4, 32), SCALES, "int4_1x32", None, zeros(4, 2) - 8), ValueError, "zeros: got 248, expected 0 to 16"),
+        ((zeros(4, 32), SCALES, "int4_1x32", zeros(4, 2)), ValueError, "'int4_1x32' has no global scale"),
+        ((zeros(4, 32), zeros(4, 2), "mxfp4", None, zeros(4, 2)), ValueError, "zeros: .*'mxfp4' has no zeros"),
     )
     def test_rejects(self, arguments, error, message):
         with self.assertRaisesRegex(error, message):
@@ -66,23 +78,29 @@ class ConstructorTest(parameterized.TestCase):
 
 
 class PytreeTest(parameterized.TestCase):
-    @parameterized.parameters(*oracle.FORMATS)
+    @parameterized.parameters(*oracle.KINDS)
     def test_shape_follows_the_leaves(self, format):
-        q = random((3, 5, 64), format)
-        self.assertEqual((q.shape, q.ndim, len(q)), ((3, 5, 64), 3, 3))
-        self.assertEqual(jax.tree.map(lambda leaf: leaf[None], q).shape, (1, 3, 5, 64))
-        self.assertEqual(jax.eval_shape(lambda q: q, q).shape, (3, 5, 64))
+        q = random((3, 5, 128), format)
+        self.assertEqual((q.shape, q.ndim, len(q)), ((3, 5, 128), 3, 3))
+        self.assertEqual(jax.tree.map(lambda leaf: leaf[None], q).shape, (1, 3, 5, 128))
+        self.assertEqual(jax.eval_shape(lambda q: q, q).shape, (3, 5, 128))
 
-    def test_keys_are_attributes(self):
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(random((1, 16), "nvfp4"))]
-        self.assertEqual(paths, [".values", ".scales", ".global_scale"])
+    @parameterized.parameters(("nvfp4", [".global_scale"]), ("int4_1x32+zeros", [".zeros"]), ("int4_1x32", []))
+    def test_keys_are_attributes(self, kind, others):
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(random((1, 16), kind))]
+        self.assertEqual(paths, [".values", ".scales", *others])
+
+    def test_only_int4_has_a_place_for_zeros(self):
+        """Orbax stores the absent leaves too."""
+        places = [len(jax.tree.leaves(random((1, 32), f), lambda a: a is None)) for f in ("mxfp4", "int4_1x32")]
+        self.assertEqual(places, [3, 4])
 
     def test_leaves_may_be_anything(self):
         q = random((2, 16), "nvfp4")
         self.assertIsNone(jax.tree.map(lambda _: None, q).values)
         self.assertEqual(jax.tree.structure(pg.QArray(P("x"), P("x"), "nvfp4", P())), jax.tree.structure(q))
 
-    @parameterized.parameters(*oracle.FORMATS)
+    @parameterized.parameters(*oracle.FORMATS[:5], "int8_1xK", "int4_1x32+zeros")
     def test_vmap_and_scan_strip_the_leading_axis(self, format):
         q = random((3, 5, 64), format)
         expected = oracle.dequantized(q).astype(np.float32)
@@ -100,7 +118,7 @@ class IndexingTest(parameterized.TestCase):
             qarray.check("q", q[index])
             np.testing.assert_array_equal(oracle.dequantized(q[index]), oracle.dequantized(q)[index])
 
-    @parameterized.parameters(*oracle.FORMATS)
+    @parameterized.parameters(*oracle.FORMATS[:5], "int8_1xK", "int4_1x32+zeros")
     def test_traced_index_and_iteration(self, format):
         q = random((3, 130, 32), format)
         expected = oracle.dequantized(q)
@@ -117,7 +135,7 @@ class IndexingTest(parameterized.TestCase):
         with self.assertRaisesRegex(IndexError, "expected -3 to 2"):
             random((3, 4, 32), "mxfp4")[dtype(index)]
 
-    @parameterized.parameters("fp8_128x128", "mxfp8", "mxfp4", "nvfp4")
+    @parameterized.parameters("fp8_128x128", "mxfp8", "mxfp4", "nvfp4", "int4_1xK")
     def test_a_traced_index_out_of_range_gives_nan(self, format):
         q = pg.quantize(np.arange(3, dtype=np.float32)[:, None, None] * np.ones((4, 32), np.float32), format)
         as_bytes = qarray.with_leaves(q, scales=q.scales.view(np.uint8)) if q.scales.itemsize == 1 else q

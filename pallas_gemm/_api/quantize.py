@@ -19,7 +19,7 @@ def quantize(array: Any, format: str, *, scale_rounding: str | None = None, glob
 
     Args:
       array: floating-point numbers. A block that holds a NaN or an infinity becomes all NaN.
-      format: "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4" or "nvfp4".
+      format: one of those of `QArray`. Integers are symmetric, from -127 to 127 or from -7 to 7, and have no `zeros`.
       scale_rounding: what becomes of a block's `amax / largest value`. "up" (the default of the MX formats)
         raises it to a power of two, "exact" (the default of the others) keeps it, and "floor" takes the
         power of two that the OCP specification prescribes, which may clip the largest values.

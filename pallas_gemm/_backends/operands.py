@@ -39,10 +39,12 @@ def why_too_long(*axes: int) -> str | None:
     return "an axis is longer than 2^30" if max(axes) > LARGEST_AXIS else None
 
 
-def why_no_decoder(problem: Problem, *encodings: str) -> str | None:
+def why_no_decoder(problem: Problem, *encodings: str, scales_for_all_of_k: bool = False) -> str | None:
     for format in filter(None, (problem.x_format, problem.w_format)):
         if format.encoding.name not in encodings:
             return f"it has no decoder for {format.encoding.name}, the encoding of {format.name!r}"
+        if format.block_k is None and not scales_for_all_of_k:
+            return f"it takes no scale for all of K, which {format.name!r} has"
     return None
 
 

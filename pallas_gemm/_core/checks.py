@@ -66,7 +66,9 @@ def one_or_pair(name: str, value: Any, gated: bool, convert: Any) -> tuple[Any, 
 
 
 def _described(value: Any) -> str:
-    return f"{value.format if isinstance(value, qarray.QArray) else value.dtype}{list(value.shape)}"
+    if not isinstance(value, qarray.QArray):
+        return f"{value.dtype}{list(value.shape)}"
+    return f"{value.format}{list(value.shape)}{'' if value.zeros is None else ' with zeros'}"
 
 
 def flag(name: str, value: Any) -> bool:

@@ -62,6 +62,7 @@ class Problem:
     w_dtype: np.dtype
     x_format: Format | None = None  # Its blocks span one row.
     w_format: Format | None = None
+    w_has_zeros: bool = False
     out_dtype: np.dtype
     precision: Any  # As lax.dot_general takes it; None unless an operand is float32.
     transpose_rhs: bool
@@ -104,7 +105,7 @@ class Problem:
     def __str__(self) -> str:
         lead = f"E={self.experts} " if self.groups is not None else f"B={self.batch} " * (self.batch != 1)
         types = dict.fromkeys([(self.x_format or self.x_dtype).name, self.w_type])
-        return f"{lead}M={self.m} N={self.n} K={self.k} {' x '.join(types)}"
+        return f"{lead}M={self.m} N={self.n} K={self.k} {' x '.join(types)}{' with zeros' * self.w_has_zeros}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,7 @@ def _problem_key(problem: Problem) -> str:
         "groups": problem.groups,
         "x": (problem.x_format or problem.x_dtype).name,
         "w": problem.w_type,
+        "zeros": problem.w_has_zeros,
         "out": problem.out_dtype.name,
         "precision": problem.precision,
         "transpose_rhs": problem.transpose_rhs,

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._formats.encodings import FP4, FP8, Encoding
+from pallas_gemm._formats.encodings import FP4, FP8, INT4, INT8, Encoding
 
 type Rounding = Literal["exact", "up", "floor"]
 
@@ -22,19 +22,21 @@ class Side(NamedTuple):
     name: str  # Of the field in `QArray`.
     dtypes: tuple[np.dtype, ...]
     per_block: bool = True
+    optional: bool = False
 
 
 GLOBAL_SCALE = Side("global_scale", FLOAT_SCALES[:1], per_block=False)
+ZEROS = Side("zeros", (UINT8,), optional=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """An element is `value * scale of its block`, times a global scale if there is one."""
+    """An element is `(value - zero point) * scale` with those of its block, times a global scale if there is one."""
 
     name: str
     encoding: Encoding
     block_rows: int
-    block_k: int
+    block_k: int | None  # None stands for all of K.
     scale_dtype: np.dtype | None = None  # None stands for any of `FLOAT_SCALES`.
     default_rounding: Rounding = "exact"
     other_sides: tuple[Side, ...] = ()
@@ -51,6 +53,11 @@ class Format:
     @property
     def values_per_byte(self) -> int:
         return 8 // self.bits
+
+    @property
+    def k_unit(self) -> int:
+        """K is made of runs of this length, and may be cut only between them."""
+        return self.block_k or self.values_per_byte
 
     @property
     def has_global_scale(self) -> bool:
@@ -77,7 +84,7 @@ class Format:
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         *leading, rows, k = shape
-        return (*leading, -(-rows // self.block_rows), -(-k // self.block_k))
+        return (*leading, -(-rows // self.block_rows), -(-k // self.block_k) if self.block_k else 1)
 
 
 FORMATS: dict[str, Format] = {
@@ -85,9 +92,12 @@ FORMATS: dict[str, Format] = {
     for format in (
         Format("fp8_1x128", FP8, 1, 128, partial_blocks=True),
         Format("fp8_128x128", FP8, 128, 128, partial_blocks=True),
+        Format("fp8_1xK", FP8, 1, None),
         Format("mxfp8", FP8, 1, 32, E8M0, "up"),
         Format("mxfp4", FP4, 1, 32, E8M0, "up"),
         Format("nvfp4", FP4, 1, 16, E4M3, other_sides=(GLOBAL_SCALE,)),
+        *(Format(f"int8_1x{k or 'K'}", INT8, 1, k) for k in (128, None)),
+        *(Format(f"int4_1x{k or 'K'}", INT4, 1, k, other_sides=(ZEROS,)) for k in (32, 64, 128, None)),
     )
 }
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._formats import E4M3, E8M0, FORMATS, Format, Rounding
-from pallas_gemm._formats.encodings import FP8
+from pallas_gemm._formats.encodings import FP8, INT4_ZERO
 from pallas_gemm._formats.qarray import QArray
 
 _SMALLEST_E4M3 = 2.0**-9
@@ -58,6 +58,8 @@ def decode(q: QArray, dtype: np.dtype) -> jax.Array:
     format = FORMATS[q.format]
     q = lax.stop_gradient(q)
     blocks = _to_blocks(format.encoding.decode(_unpacked(q.values, format)), format)
+    if q.zeros is not None:
+        blocks += INT4_ZERO - q.zeros[..., None].astype(jnp.float32)
     if format.scale_dtype is None:
         blocks *= jnp.expand_dims(q.scales.astype(jnp.float32), _inner_axes(format))
     elif format.scale_dtype == E8M0:
@@ -75,6 +77,8 @@ def _inner_axes(format: Format) -> tuple[int, ...]:
 
 def _to_blocks(array: jax.Array, format: Format) -> jax.Array:
     """`[..., R, K / block_k, block_k]`, with R split likewise if blocks span rows. Zeros fill partial blocks."""
+    if format.block_k is None:
+        return array[..., None, :]
     *leading, rows, k = array.shape
     missing = (-rows % format.block_rows, -k % format.block_k)
     if any(missing):
@@ -85,6 +89,8 @@ def _to_blocks(array: jax.Array, format: Format) -> jax.Array:
 
 
 def _from_blocks(blocks: jax.Array, shape: tuple[int, ...], format: Format) -> jax.Array:
+    if format.block_k is None:
+        return blocks.squeeze(-2)
     *leading, rows, k = shape
     padded = _merge_axes(blocks, blocks.ndim - 2)
     if format.block_rows > 1:

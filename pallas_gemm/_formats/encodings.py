@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+INT4_ZERO = 8  # The code of 0, unless an array has zero points of its own.
+
 
 class Encoding(NamedTuple):
     name: str
@@ -40,5 +42,15 @@ def _decode_e2m1(codes: jax.Array) -> jax.Array:
     return jnp.where(codes >= 8, -magnitude, magnitude)
 
 
+def _nearest(scaled: jax.Array, largest: int) -> jax.Array:
+    return jnp.round(jnp.clip(scaled, -largest, largest)).astype(jnp.int8)
+
+
+def _encode_int4(scaled: jax.Array) -> jax.Array:
+    return (_nearest(scaled, 7) + INT4_ZERO).astype(jnp.uint8)
+
+
 FP8 = Encoding("e4m3", 8, np.dtype(jnp.float8_e4m3fn), 448.0, _encode_e4m3, jnp.float32)
 FP4 = Encoding("e2m1", 4, np.dtype(np.uint8), 6.0, _encode_e2m1, _decode_e2m1)
+INT8 = Encoding("int8", 8, np.dtype(np.int8), 127.0, lambda scaled: _nearest(scaled, 127), jnp.float32)
+INT4 = Encoding("int4", 4, np.dtype(np.uint8), 7.0, _encode_int4, lambda codes: jnp.float32(codes) - INT4_ZERO)

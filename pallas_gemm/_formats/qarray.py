@@ -11,7 +11,13 @@ import numpy as np
 
 from pallas_gemm._formats import FORMATS, Format, Side, format_named
 
-_LEAVES = ("values", "scales", "global_scale")
+_LEAVES = ("values", "scales", "global_scale", "zeros")
+# Stored pytrees have a place for the global scale in every format. Any other side array has one only where it can be.
+_CHILDREN = {
+    name: tuple(dict.fromkeys([*_LEAVES[:3], *(side.name for side in format.sides)]))
+    for name, format in FORMATS.items()
+}
+_LARGEST_ZERO = 16  # GPTQ stores 4 bits of a zero point minus one.
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _PLACEMENTS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
 
@@ -31,15 +37,17 @@ class PreparedScales:
 class QArray:
     """A quantized array `[..., R, K]`, held as checkpoints store it. Blocks run along K.
 
-    `format` is "fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4" or "nvfp4". Scales multiply, and so does the
-    `global_scale` that "nvfp4" needs. With partition specs or shardings for leaves, a `QArray` says how to
-    shard another.
+    `format` is "fp8_1x128", "fp8_128x128", "fp8_1xK", "mxfp8", "mxfp4", "nvfp4", "int8_1x128", "int8_1xK",
+    "int4_1x32", "int4_1x64", "int4_1x128" or "int4_1xK". Scales multiply, and so does the `global_scale` that
+    "nvfp4" needs. INT4 codes first lose their block's entry of `zeros`, or 8 if that is None. With partition specs
+    or shardings for leaves, a `QArray` says how to shard another.
     """
 
     values: Any
     scales: Any
     format: str
     global_scale: Any = None
+    zeros: Any = None
 
     def __post_init__(self) -> None:
         format_named("format", self.format)
@@ -48,21 +56,23 @@ class QArray:
             leaf is None or isinstance(leaf, _PLACEMENTS) for leaf in leaves
         ):
             return
-        for field, leaf in zip(_LEAVES[1:], leaves[1:], strict=True):
-            object.__setattr__(self, field, _as_jax_keeps_it(leaf))
+        for field in ("scales", "global_scale"):
+            object.__setattr__(self, field, _as_jax_keeps_it(getattr(self, field)))
         check("", self)
+        _check_zero_points(self.zeros)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], str]:
         return [(jax.tree_util.GetAttrKey(field), leaf) for field, leaf in _children(self).items()], self.format
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], str]:
-        return (self.values, prepared_scales(self) or self.scales, self.global_scale), self.format
+        others = (getattr(self, field) for field in _CHILDREN[self.format][2:])
+        return (self.values, prepared_scales(self) or self.scales, *others), self.format
 
     @classmethod
     def tree_unflatten(cls, format: str, leaves: Any) -> Self:
-        # Transformations rebuild pytrees around leaves of every kind, so nothing is checked here.
+        # Transformations rebuild pytrees around leaves of every kind, so nothing is checked. Missing ones are None.
         q = object.__new__(cls)
-        q.__dict__.update(zip(_LEAVES, leaves, strict=True), format=format)
+        q.__dict__.update(zip(_CHILDREN[format], leaves, strict=False), format=format)
         if isinstance(q.scales, PreparedScales):
             q.__dict__.update(_prepared=q.scales, scales=q.scales.stored)
         return q
@@ -148,7 +158,7 @@ def prepared_scales(operand: Any) -> PreparedScales | None:
 
 
 def _children(q: QArray) -> dict[str, Any]:
-    return dict(zip(_LEAVES, q.tree_flatten()[0], strict=True))
+    return dict(zip(_CHILDREN[q.format], q.tree_flatten()[0], strict=True))
 
 
 def with_leaves(q: QArray, **leaves: Any) -> QArray:
@@ -193,15 +203,15 @@ def check(name: str, q: QArray) -> None:
 
 
 def check_whole_blocks(name: str, shape: tuple[int, ...], format: Format) -> None:
-    if not format.partial_blocks and shape[-1] % format.block_k:
-        raise ValueError(f"{name}: got K = {shape[-1]}, expected a multiple of {format.block_k} for {format.name!r}")
+    if not format.partial_blocks and shape[-1] % format.k_unit:
+        raise ValueError(f"{name}: got K = {shape[-1]}, expected a multiple of {format.k_unit} for {format.name!r}")
 
 
 def check_side(field: str, leaf: Any, shape: tuple[int, ...], format: Format, prefix: str = "") -> None:
     name, side = prefix + field, next((side for side in format.sides if side.name == field), None)
+    if leaf is None and (side is None or side.optional):
+        return
     if side is None:
-        if leaf is None:
-            return
         raise ValueError(f"{name}: got a value, expected None, as {format.name!r} has no {field.replace('_', ' ')}")
     _require_dtype(name, leaf, side.dtypes, format)
     if not side.per_block:
@@ -211,8 +221,18 @@ def check_side(field: str, leaf: Any, shape: tuple[int, ...], format: Format, pr
     elif leaf.shape != format.scales_shape(shape):
         raise ValueError(
             f"{name}: got shape {leaf.shape}, expected {format.scales_shape(shape)}, one for each"
-            f" {format.block_rows} x {format.block_k} block of {format.name!r} with shape {shape}"
+            f" {format.block_rows} x {format.block_k or 'K'} block of {format.name!r} with shape {shape}"
         )
+
+
+def _check_zero_points(zeros: Any) -> None:
+    """Catches signed zero points that were cast. It reads the array, so only the constructor calls it."""
+    if isinstance(zeros, np.ndarray | jax.Array) and not _is_tracer(zeros):
+        with jax.ensure_compile_time_eval():
+            if (largest := int(zeros.max(initial=0))) > _LARGEST_ZERO:
+                raise ValueError(
+                    f"zeros: got {largest}, expected 0 to {_LARGEST_ZERO}: unsigned like the codes, and one to a byte"
+                )
 
 
 def _require_dtype(name: str, leaf: Any, allowed: tuple[np.dtype, ...], format: Format) -> None:

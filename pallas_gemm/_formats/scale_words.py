@@ -15,7 +15,7 @@ _NAN = 0x7F
 def scale_words(q: QArray) -> jax.Array:
     """Scales `[..., R, S]` as int32 `[..., R, ceil(S / 4)]`. Prepared words serve unless K has been cut inside one."""
     (*lead, count), format, prepared = q.scales.shape, FORMATS[q.format], prepared_scales(q)
-    shape, span = (*lead, -(-count // SCALES_IN_A_WORD)), SCALES_IN_A_WORD * format.block_k
+    shape, span = (*lead, -(-count // SCALES_IN_A_WORD)), SCALES_IN_A_WORD * format.k_unit
     if prepared and prepared.words.shape == shape and (prepared.k == q.shape[-1] or q.shape[-1] % span == 0):
         return prepared.words
     bits = q.scales.view(jnp.uint8)

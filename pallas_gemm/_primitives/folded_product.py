@@ -100,6 +100,7 @@ def _problem(product: "Product", arrays: Arrays, batch: int) -> Problem:
         w_dtype=qarray.values_of(w).dtype,
         x_format=qarray.format_of(x),
         w_format=qarray.format_of(w),
+        w_has_zeros=getattr(w, "zeros", None) is not None,
         out_dtype=product.out_dtype,
         precision=product.precision,
         transpose_rhs=product.transpose_rhs,

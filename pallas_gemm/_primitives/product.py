@@ -78,10 +78,10 @@ class Product(Operation):
         (m, n), k = self._matrix(arrays), arrays.x.shape[-1]
         pieces = {**lead, "m": m, "n": 1 if self._has_halves(arrays.w) else n, "k": k}
         for format in filter(None, map(qarray.format_of, (arrays.x, arrays.w[0]))):
-            pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, format.block_k))
+            pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, format.k_unit))
         if w_format := qarray.format_of(arrays.w[0]):
             if any(map(qarray.prepared_scales, arrays.w)):
-                pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, SCALES_IN_A_WORD * w_format.block_k))
+                pieces["k"] = math.gcd(pieces["k"], _whole_blocks(k, SCALES_IN_A_WORD * w_format.k_unit))
             pieces["n"] = math.gcd(pieces["n"], _whole_blocks(arrays.w[0].shape[-2], w_format.block_rows))
 
         def labelled(tree: Any, *own: str | None) -> list[tuple[Any, Labels]]:

@@ -56,7 +56,9 @@ def _one_of_each_kind() -> list[Case]:
         Case("grouped, bias and SwiGLU", 2 * size, size // 2, size, experts=16, swiglu=True),
         Case("grouped decode", 32, size // 2, size, experts=16),
         blockwise(size, size, size),
-        weights_in("mxfp4", 32, size // 2, size, experts=16),
+        Case("FP8 by channel", size, size, size, x_format="fp8_1xK", w_format="fp8_1xK"),
+        *(weights_in(format, 32, size // 2, size, experts=16) for format in ("mxfp4", "int8_1xK", "int4_1x32")),
+        Case("int4_1x128 weights with zeros", 32, size, size, w_format="int4_1x128", w_has_zeros=True),
     ]
 
 

@@ -8,7 +8,7 @@ from pallas_gemm import _dispatch
 from pallas_gemm._core.device import current_device
 from pallas_gemm._core.table import format_table
 from pallas_gemm._dispatch import tuning_cache
-from pallas_gemm._formats import FORMATS
+from pallas_gemm._formats import FORMATS, ZEROS
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import Case
 from pallas_gemm.cli._search import Search
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--x-format", choices=FORMATS, help="quantize x")
     parser.add_argument("--w-format", choices=FORMATS, help="quantize w")
+    parser.add_argument("--w-zeros", action="store_true", help="give INT4 weights zero points")
     parser.add_argument("--layout", choices=["KN", "NK"], help="of w, where NK is transpose_rhs=True (default: both)")
     parser.add_argument("--batch", type=_count, help="of both operands of a dense product")
     parser.add_argument("--gated", action="store_true", help="with a gated epilogue; N counts gate and up")
@@ -45,11 +46,15 @@ def _case(shape: tuple[int, ...], arguments: argparse.Namespace) -> Case:
         raise ValueError(f"--gated needs an even N, and a shape has {n}")
     if arguments.w_format and arguments.layout == "KN":
         raise ValueError("--w-format needs the layout NK")
+    if arguments.w_zeros and not (arguments.w_format and ZEROS in FORMATS[arguments.w_format].sides):
+        raise ValueError("--w-zeros needs an INT4 --w-format")
     for format in (FORMATS[name] for name in (arguments.x_format, arguments.w_format) if name):
-        if not format.partial_blocks and k % format.block_k:
-            raise ValueError(f"{format.name} needs K to be a multiple of {format.block_k}, and a shape has {k}")
+        if not format.partial_blocks and k % format.k_unit:
+            raise ValueError(f"{format.name} needs K to be a multiple of {format.k_unit}, and a shape has {k}")
     formats = arguments.x_format, arguments.w_format
-    return Case("tuned", m, n, k, experts, arguments.batch, *formats, arguments.gated, arguments.dtype)
+    return Case(
+        "tuned", m, n, k, experts, arguments.batch, *formats, arguments.gated, arguments.dtype, arguments.w_zeros
+    )
 
 
 def _tuned_row(search: Search, candidates: int) -> list[str]:

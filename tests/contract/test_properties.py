@@ -18,21 +18,21 @@ from tests.harness import BF16, ON_BLACKWELL, ON_GPU, ON_HOPPER, on_every_backen
 from tests.random_products import Draw, group_pattern, some_config
 
 EXPERTS = 5
-# For each of ten kernels. Set it lower under compute-sanitizer.
+# For each kernel. Set it lower under compute-sanitizer.
 PATTERNS = int(os.environ.get("PALLAS_GEMM_TEST_PATTERNS", 1000))
 
 
 @pytest.mark.sampled(one_in=8)
 @on_every_backend
 class RandomProducts(test_quantized.QuantizedTest):
-    backends = ("xla", "hopper", "skinny", "blackwell", "ffi")
+    backends = ("xla", "hopper", "skinny", "blackwell", "triton", "ffi")
 
     @parameterized.parameters(range(16))
     def test_seed(self, seed):
         if self.backend == "blackwell" and ON_GPU and not ON_BLACKWELL:
             self.skipTest("another GPU adds nothing to a run on the CPU")
         rng = self.rng = np.random.default_rng([seed, *self.backend.encode()])
-        draw = Draw.of(rng, 1200 if ON_GPU else 260, is_skinny=self.backend == "skinny")
+        draw = Draw.of(rng, 1200 if ON_GPU else 260, self.backend)
         x = self.operand(draw.kinds[0], draw.m, draw.k)
         w = self.operand(draw.kinds[1], EXPERTS, *((draw.n, draw.k) if draw.transpose_rhs else (draw.k, draw.n)))
         rest = (
@@ -40,7 +40,8 @@ class RandomProducts(test_quantized.QuantizedTest):
             self.random(draw.n) if draw.has_bias else None,
             self.random(draw.m, draw.n),
         )
-        config = some_config(rng, self.backend, draw.product, x, w, *rest)
+        with self.skipping_refused_formats():
+            config = some_config(rng, self.backend, draw.product, x, w, *rest)
         with self.subTest(f"{draw} {config}"):
             result = jax.jit(functools.partial(draw.product, config=config))(x, w, *rest)
             expected = draw.answer(numbers(x), numbers(w).mT if draw.transpose_rhs else numbers(w), *rest)
@@ -75,6 +76,8 @@ class GroupPatternsTest(test_quantized.QuantizedTest):
         ("bfloat16", "mxfp4", 7, 3000, 1800, 352),
         ("bfloat16", "mxfp4", 70, 150, 2056, 544),
         ("bfloat16", "nvfp4", 24, 1000, 1288, 272),
+        ("bfloat16", "int4_1x32+zeros", 24, 1000, 1288, 288),
+        ("fp8_1xK", "fp8_1xK", 6, 2000, 1416, 400),
     )
     def test_poisoned(self, x_kind, w_kind, count, m, n, k):
         x, w = self.operand(x_kind, m, k), self.operand(w_kind, EXPERTS, n, k)

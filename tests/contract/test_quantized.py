@@ -1,5 +1,8 @@
 """Products of quantized and float8 operands, on every backend that takes them."""
 
+import contextlib
+import dataclasses
+import re
 import unittest
 
 import jax
@@ -12,25 +15,41 @@ from pallas_gemm.configs import HopperConfig
 from tests import oracle
 from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, also_emulated, on_every_backend, shaped, stored
 from tests.oracle import wide
-from tests.quantized_oracle import FORMATS, bits, dequantized, random_qarray
+from tests.quantized_oracle import KINDS, bits, dequantized, fitting_k, random_qarray
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 BLOCKWISE = ("fp8_1x128", "fp8_128x128")
+FP8_FORMATS = (*BLOCKWISE, "fp8_1xK")
 
 
 def numbers(operand):
     return dequantized(operand) if isinstance(operand, pg.QArray) else wide(operand)
 
 
-def replaced(q, **leaves):
-    return pg.QArray(
-        **{"values": q.values, "scales": q.scales, "global_scale": q.global_scale, **leaves}, format=q.format
-    )
+replaced = dataclasses.replace
 
 
 class QuantizedTest(ProductTest):
     def operand(self, kind, *shape):
-        return random_qarray(self.rng, shape, kind) if kind in FORMATS else self.random(*shape, dtype=jnp.dtype(kind))
+        return random_qarray(self.rng, shape, kind) if kind in KINDS else self.random(*shape, dtype=jnp.dtype(kind))
+
+    @contextlib.contextmanager
+    def skipping_refused_formats(self):
+        try:
+            yield
+        except ValueError as error:
+            refusal = re.search("no decoder for int|no scale for all of K", str(error))
+            if refusal and self.backend in ("ffi", "hopper", "blackwell"):
+                self.skipTest(str(error))
+            raise
+
+    def matmul(self, *args, **kwargs):
+        with self.skipping_refused_formats():
+            return super().matmul(*args, **kwargs)
+
+    def grouped_matmul(self, *args, **kwargs):
+        with self.skipping_refused_formats():
+            return super().grouped_matmul(*args, **kwargs)
 
     def assert_near(self, actual, expected, tolerance=0.025):
         """Operands may be rounded to 16 bits, so an element's error is measured against the size of all."""
@@ -65,17 +84,33 @@ class QuantizedTest(ProductTest):
 class Quantized(QuantizedTest):
     backends = ("xla", "hopper")
 
-    @parameterized.parameters(*FORMATS, E4M3, E5M2)
+    @parameterized.parameters(*KINDS, E4M3, E5M2)
     def test_every_weight_is_decoded_exactly(self, kind):
         """Times the identity, so that one wrong or misplaced weight shows."""
-        w = self.operand(kind, 136, 288)
-        for dtype in (BF16, F16) if kind in ("mxfp4", "fp8_128x128", E5M2) else (BF16,):
-            result = self.matmul(np.eye(288, dtype=dtype)[16:], w, transpose_rhs=True)
+        w = self.operand(kind, 136, k := fitting_k(288, kind))
+        for dtype in (BF16, F16) if kind in ("mxfp4", "fp8_128x128", E5M2, "int8_1xK", "int4_1x64+zeros") else (BF16,):
+            result = self.matmul(np.eye(k, dtype=dtype)[16:], w, transpose_rhs=True)
             self.assert_close(result, numbers(w).T[16:], dtype)
 
-    @parameterized.parameters(*FORMATS)
-    def test_grouped_weights(self, format):
-        self.check_grouped(self.random(70, 160), self.operand(format, 4, 72, 160), [3, 0, 41, 19])
+    @parameterized.parameters(*KINDS)
+    def test_grouped_weights(self, kind):
+        k = fitting_k(160, kind)
+        self.check_grouped(self.random(70, k), self.operand(kind, 4, 72, k), [3, 0, 41, 19])
+
+    @parameterized.product(x_format=FP8_FORMATS, w_format=FP8_FORMATS)
+    def test_fp8_by_fp8(self, x_format, w_format):
+        self.check_grouped(self.operand(x_format, 140, 328), self.operand(w_format, 2, 136, 328), [9, 130])
+
+    @parameterized.parameters(
+        ("bfloat16", "fp8_1xK", 77),
+        ("bfloat16", "int8_1xK", 77),
+        ("float16", "int4_1xK+zeros", 78),
+        ("int4_1xK", "int4_1xK+zeros", 40),
+        ("int4_1xK+zeros", "int8_1xK", 262),
+    )
+    def test_k_ends_anywhere_under_one_scale(self, x_kind, w_kind, k):
+        """A byte of 0 past the end of K stands for -8 in INT4."""
+        self.check_dense(self.operand(x_kind, 5, k), self.operand(w_kind, 24, k))
 
     @parameterized.parameters(448, 576)
     def test_blockwise_with_a_partial_edge_block(self, n):
@@ -89,7 +124,8 @@ class Quantized(QuantizedTest):
         self.check_grouped(x, w, [1, 69, 0, 5, 70])
 
     @parameterized.parameters(
-        ("mxfp4", 96), ("mxfp4", 2880), ("mxfp8", 96), ("nvfp4", 48), ("fp8_1x128", 96), ("fp8_128x128", 77)
+        *(("mxfp4", 96), ("mxfp4", 2880), ("mxfp8", 96), ("nvfp4", 48), ("fp8_1x128", 96), ("fp8_128x128", 77)),
+        *(("int4_1x32+zeros", 96), ("int4_1x64", 192), ("int8_1xK", 200)),
     )
     def test_scales_past_the_end_of_k_are_not_read(self, format, k):
         """The byte after a row's scales is the next row's first, which is NaN here."""
@@ -103,14 +139,20 @@ class Quantized(QuantizedTest):
         (E5M2, E4M3),
         (E4M3, "fp8_128x128"),
         ("fp8_128x128", E5M2),
-        ("fp8_1x128", "fp8_1x128"),
+        ("fp8_1xK", E4M3),
+        ("int8_1x128", "fp8_128x128"),
+        ("fp8_1x128", "int8_1x128"),
+        ("int8_1xK", "int8_1xK"),
+        ("int4_1x32+zeros", "int4_1x128"),
+        ("int4_1x64+zeros", "bfloat16"),
         ("mxfp8", "mxfp4"),
         ("nvfp4", "nvfp4"),
         ("mxfp4", "bfloat16"),
         ("fp8_128x128", "float16"),
     )
     def test_pairing_in_a_batch(self, x_kind, w_kind):
-        result = self.check_dense(self.operand(x_kind, 2, 9, 160), self.operand(w_kind, 2, 24, 160))
+        k = fitting_k(160, x_kind, w_kind)
+        result = self.check_dense(self.operand(x_kind, 2, 9, k), self.operand(w_kind, 2, 24, k))
         self.assertEqual(result.dtype, F16 if w_kind == "float16" else BF16)
 
     @parameterized.parameters("bfloat16", E4M3)
@@ -137,6 +179,10 @@ class Quantized(QuantizedTest):
         ("bfloat16", "nvfp4", "pair", 40),
         ("bfloat16", "nvfp4", "interleaved", 72),
         ("bfloat16", "mxfp4", "halves", 72),
+        ("bfloat16", "int4_1x32+zeros", "interleaved", 72),
+        ("bfloat16", "int4_1xK+zeros", "halves", 72),
+        ("bfloat16", "int8_1xK", "pair", 40),
+        ("fp8_1xK", "fp8_1xK", "interleaved", 72),
         (*BLOCKWISE, "pair", 136),
         (*BLOCKWISE, "interleaved", 136),
         (*BLOCKWISE, "halves", 192),
@@ -179,14 +225,18 @@ class Quantized(QuantizedTest):
         expected = oracle.grouped(numbers(x), numbers(w).mT, owner) + wide(added) + np.subtract(*np.indices((90, 80)))
         self.assert_near(result.T if transpose_out else result, oracle.filled(expected, owner, fill), 0.005)
 
-    @parameterized.parameters((*BLOCKWISE, 64), (*BLOCKWISE, 100), ("bfloat16", "mxfp4", 37))
+    @parameterized.parameters(
+        (*BLOCKWISE, 64), (*BLOCKWISE, 100), ("bfloat16", "mxfp4", 37), ("fp8_1xK", "fp8_1xK", 37)
+    )
     def test_planes(self, x_kind, format, split):
         x, w = self.operand(x_kind, 21, 2, 256), self.operand(format, 2, 200, 256)
         self.check_grouped(x, w, [13, 8], plane_splits=(split,))
 
-    @parameterized.parameters(BF16, F16)
-    def test_narrow_scales(self, dtype):
-        x, w = (self.operand(format, 136, 256) for format in BLOCKWISE)
+    @parameterized.product(
+        dtype=[BF16, F16], kinds=[BLOCKWISE, ("fp8_1xK", "fp8_1xK"), ("int8_1xK", "int4_1x32+zeros")]
+    )
+    def test_narrow_scales(self, dtype, kinds):
+        x, w = (self.operand(kind, 136, 256) for kind in kinds)
         self.check_dense(*(replaced(q, scales=q.scales.astype(dtype)) for q in (x, w)))
 
     @parameterized.parameters((), (1,), (3, 1, 1), (24, 1))
@@ -201,11 +251,11 @@ class Quantized(QuantizedTest):
         self.check_grouped(x, w, [7, 8, 5])
 
     @parameterized.product(
-        [{"x_kind": "bfloat16", "format": "mxfp4"}, dict(zip(["x_kind", "format"], BLOCKWISE, strict=True))],
+        kinds=[("bfloat16", "mxfp4"), BLOCKWISE, ("fp8_1xK", "int4_1xK+zeros")],
         shape=[(0, 8, 32), (4, 0, 32), (4, 8, 0)],
     )
-    def test_empty(self, x_kind, format, shape):
-        m, n, k = shape
+    def test_empty(self, kinds, shape):
+        (x_kind, format), (m, n, k) = kinds, shape
         result = self.matmul(self.operand(x_kind, m, k), self.operand(format, n, k), transpose_rhs=True)
         np.testing.assert_array_equal(result, np.zeros((m, n)))
 
@@ -258,12 +308,12 @@ class HopperConfigTest(QuantizedTest):
             {"dtype": F16, "config": HopperConfig(tile_m=128, tile_n=256, pingpong=False)},
             {"dtype": BF16, "config": HopperConfig(tile_m=192, tile_n=128, pingpong=False)},
         ],
-        kind=[*FORMATS, E5M2],
+        kind=[*KINDS, E5M2],
     )
     def test_each_instruction_decodes_exactly(self, dtype, config, kind):
         if not (ON_HOPPER or self.is_emulated):
             self.skipTest("the interpreter runs one twin for all of these")
-        self.check_decoded_exactly(self.operand(kind, 264, 544), dtype, config)
+        self.check_decoded_exactly(self.operand(kind, 264, fitting_k(544, kind)), dtype, config)
 
     @unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
     @parameterized.parameters(("bfloat16", "mxfp4", 100), ("bfloat16", "nvfp4", 3000), (*BLOCKWISE, 3000))
@@ -303,6 +353,16 @@ class ArgumentTest(QuantizedTest):
         with self.assertRaisesRegex(ValueError, r"w: got gate mxfp4\[8, 32\] and up nvfp4\[8, 32\]"):
             self.matmul(self.random(4, 32), pair, epilogue=pg.swiglu(), transpose_rhs=True)
 
+    def test_gate_and_up_need_zeros_alike(self):
+        pair = self.operand("int4_1x32", 8, 32), self.operand("int4_1x32+zeros", 8, 32)
+        with self.assertRaisesRegex(ValueError, r"and up int4_1x32\[8, 32\] with zeros"):
+            self.matmul(self.random(4, 32), pair, epilogue=pg.swiglu(), transpose_rhs=True)
+
+    @parameterized.parameters(("int8_1x128", "no decoder for int8"), ("fp8_1xK", "no scale for all of K"))
+    def test_a_backend_says_what_it_cannot_decode(self, format, reason):
+        with self.assertRaisesRegex(ValueError, reason):
+            pg.matmul(self.random(4, 128), self.operand(format, 8, 128), transpose_rhs=True, backend="ffi")
+
     def test_leaves_that_a_tree_map_spoiled_are_refused(self):
         w = jax.tree.map(lambda leaf: leaf[:, :16], self.operand("mxfp8", 8, 1024))
         with self.assertRaisesRegex(ValueError, "w.values: got K = 16"):
@@ -316,19 +376,20 @@ class ArgumentTest(QuantizedTest):
 class XlaTest(QuantizedTest):
     backend = "xla"
 
-    @parameterized.parameters(*FORMATS)
-    def test_float32_rows_keep_their_precision(self, format):
-        x, w = self.rng.standard_normal((5, 160)).astype(F32), self.operand(format, 130, 160)
+    @parameterized.parameters(*KINDS[:6], "int4_1xK+zeros")
+    def test_float32_rows_keep_their_precision(self, kind):
+        k = fitting_k(160, kind)
+        x, w = self.rng.standard_normal((5, k)).astype(F32), self.operand(kind, 130, k)
         self.assert_close(self.matmul(x, w, transpose_rhs=True, precision="highest"), wide(x) @ numbers(w).T, F32)
 
-    @parameterized.product(kind=[*FORMATS, E4M3], grouped=[False, True])
+    @parameterized.product(kind=[*KINDS[:6], "fp8_1xK", "int4_1x32+zeros", E4M3], grouped=[False, True])
     def test_one_expert_is_widened_at_a_time(self, kind, grouped):
         def product(x, w):
             if grouped:
                 return self.grouped_matmul(x.reshape(-1, 256), w, np.full(64, 2), transpose_rhs=True)
             return self.matmul(x, w, transpose_rhs=True)
 
-        w = stored(kind, 64, 256, 256) if kind in FORMATS else shaped(64, 256, 256, dtype=kind)
+        w = stored(kind, 64, 256, 256) if kind in KINDS else shaped(64, 256, 256, dtype=kind)
         with jax.default_device("cpu"):  # On a GPU, the workspace of XLA's dot would hide the answer.
             compiled = jax.jit(product).lower(shaped(64, 2, 256), w).compile()
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 4 * 256 * 256 * 4)

@@ -15,14 +15,14 @@ from pallas_gemm import _dispatch
 from pallas_gemm._backends import triton
 from tests.harness import BF16, F32, shaped, stored
 from tests.kernels.test_pointwise import FUNCTIONS
-from tests.quantized_oracle import FORMATS
+from tests.quantized_oracle import KINDS, fitting_k
 from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, device_named
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 BLOCKWISE = ("fp8_1x128", "fp8_128x128")
 PAIRINGS = [
     *[("bfloat16", "bfloat16")] * 4,
-    *[("bfloat16", format) for format in FORMATS],
+    *[("bfloat16", format) for format in KINDS],
     *[("float32", kind) for kind in ("float32", "bfloat16", "mxfp4")],
     BLOCKWISE,
     ("float8_e4m3fn", "float8_e4m3fn"),
@@ -32,7 +32,7 @@ PAIRINGS = [
 
 
 def operand(kind, *shape):
-    return stored(kind, *shape) if kind in FORMATS else shaped(*shape, dtype=kind)
+    return stored(kind, *shape) if kind in KINDS else shaped(*shape, dtype=kind)
 
 
 def grouped(kinds, m, n, k, experts=32, transpose_rhs=True, **options):
@@ -44,12 +44,12 @@ def grouped(kinds, m, n, k, experts=32, transpose_rhs=True, **options):
 
 def random_product(rng, m, n, k):
     kinds = PAIRINGS[rng.integers(len(PAIRINGS))]
-    is_quantized = bool({*kinds} & {*FORMATS})
+    is_quantized = bool({*kinds} & {*KINDS})
     return grouped(
         kinds,
         m,
         n,
-        32 * -(-k // 32) if is_quantized else k,
+        fitting_k(32 * -(-k // 32), *kinds) if is_quantized else k,
         experts=8,
         transpose_rhs=is_quantized or rng.random() < 0.5,
         transpose_out=rng.random() < 0.25,

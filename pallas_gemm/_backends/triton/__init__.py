@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from pallas_gemm._backends.operands import allows_tf32, why_no_decoder, why_too_long
+from pallas_gemm._backends.triton.decoders import DECODERS
 from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config
 from pallas_gemm._backends.triton.plan import (
     Plan,
@@ -48,7 +49,9 @@ def _why_no_kernel(device: Device, precision: Any, *axes: int) -> str | None:
 
 def why_not(problem: Problem, device: Device) -> str | None:
     axes = problem.batch * problem.m, problem.n, problem.k, problem.groups or 0
-    if reason := _why_no_kernel(device, problem.precision, *axes) or why_no_decoder(problem, "e4m3", "e2m1"):
+    if reason := _why_no_kernel(device, problem.precision, *axes):
+        return reason
+    if reason := why_no_decoder(problem, *DECODERS, scales_for_all_of_k=True):
         return reason
     config = default_config(problem, device)
     tiles = Plan(problem, config, device).schedule(fills=True).most_tiles

@@ -1,16 +1,27 @@
 """Turns stored bits into types that the hardware has. They work on whole words, which takes fewer instructions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_gemm._backends.triton.plan import FNUZ
+from pallas_gemm._backends.triton.plan import FNUZ, has_standard_fp8
+from pallas_gemm._core.device import Device
 from pallas_gemm._formats import E4M3
+from pallas_gemm._formats.encodings import INT4_ZERO
 
-E2M1_UNIT = 2.0**14  # What e2m1's bits lose when they are read as the top of a float16.
+_TWO_TO_THE_23 = 0x4B000000  # As float32. An integer in its low bits adds to it, which is cheaper than a conversion.
+
+
+class Decoder(NamedTuple):
+    """A stored number is `(widen(codes, device) - offset) * unit`. The scale takes `unit`, and zero points `offset`."""
+
+    widen: Callable[[jax.Array, Device], jax.Array]
+    offset: float = 0
+    unit: float = 1
 
 
 def _interleaved(parts: Sequence[jax.Array]) -> jax.Array:
@@ -36,8 +47,8 @@ def as_fnuz(codes: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(_interleaved([(codes >> 8 * byte).astype(jnp.uint8) for byte in range(size)]), FNUZ)
 
 
-def fp8_as_float16(codes: jax.Array, dtype: np.dtype, *, by_instruction: bool) -> jax.Array:
-    if by_instruction:
+def fp8_as_float16(codes: jax.Array, dtype: np.dtype, device: Device) -> jax.Array:
+    if has_standard_fp8(device):
         return lax.bitcast_convert_type(codes, dtype).astype(jnp.float16)
     codes = codes.astype(jnp.uint16)
     if dtype != E4M3:
@@ -46,8 +57,8 @@ def fp8_as_float16(codes: jax.Array, dtype: np.dtype, *, by_instruction: bool) -
     return jnp.where((codes & 0x7F) == 0x7F, jnp.nan, values)
 
 
-def e2m1_as_float32(words: jax.Array) -> jax.Array:
-    """The eight numbers of each word, over `E2M1_UNIT`."""
+def _widen_e2m1(words: jax.Array, _: Device) -> jax.Array:
+    """Reads each code as the top of a float16."""
 
     def pair(nibble: int) -> jax.Array:
         """This nibble and the fourth after it, as two float16."""
@@ -57,6 +68,24 @@ def e2m1_as_float32(words: jax.Array) -> jax.Array:
     pairs = list(map(pair, range(4)))
     halves = [(each >> shift).astype(jnp.uint16) for shift in (0, 16) for each in pairs]
     return _interleaved([lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) for half in halves])
+
+
+def _widen_int8(codes: jax.Array, _: Device) -> jax.Array:
+    return lax.bitcast_convert_type(codes.astype(jnp.uint32) ^ (_TWO_TO_THE_23 | 0x80), jnp.float32)
+
+
+def _widen_int4(codes: jax.Array, _: Device) -> jax.Array:
+    """The codes are bytes, or words of eight."""
+    fields = [(codes.astype(jnp.uint32) >> shift) & 15 for shift in range(0, 8 * codes.dtype.itemsize, 4)]
+    return _interleaved([lax.bitcast_convert_type(field | _TWO_TO_THE_23, jnp.float32) for field in fields])
+
+
+DECODERS = {
+    "e4m3": Decoder(lambda codes, device: fp8_as_float16(codes, E4M3, device)),
+    "e2m1": Decoder(_widen_e2m1, unit=2.0**14),
+    "int8": Decoder(_widen_int8, offset=2.0**23 + 128),
+    "int4": Decoder(_widen_int4, offset=2.0**23 + INT4_ZERO),
+}
 
 
 def cut_to_bfloat16(values: jax.Array) -> jax.Array:

@@ -13,7 +13,8 @@ from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.schedule import Schedule
-from pallas_gemm._formats import E4M3, UINT8, Format
+from pallas_gemm._formats import E4M3, UINT8, ZEROS, Format
+from pallas_gemm._formats.encodings import FP8
 from pallas_gemm.configs import TritonConfig
 
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
@@ -46,7 +47,7 @@ def fp8_meets_fp8(problem: Problem) -> bool:
     """Then values are multiplied as stored, and scales apply to each block's sums."""
 
     def is_fp8(dtype: np.dtype, format: Format | None) -> bool:
-        return dtype.itemsize == 1 and (format is None or format.block_k == FP8_TERMS)
+        return dtype.itemsize == 1 if format is None else format.encoding == FP8 and format.block_k in (FP8_TERMS, None)
 
     return is_fp8(problem.x_dtype, problem.x_format) and is_fp8(problem.w_dtype, problem.w_format)
 
@@ -114,7 +115,9 @@ class Plan:
         ):
             row_bytes = config.tile_k * dtype.itemsize
             if format is not None:
-                row_bytes = row_bytes // format.values_per_byte + max(config.tile_k // format.block_k, 4)
+                blocks = config.tile_k // format.block_k if format.block_k else 0
+                row_bytes = row_bytes // format.values_per_byte + max(blocks * format.scale_dtypes[0].itemsize, 4)
+                row_bytes += max(blocks, 4) if ZEROS in format.sides else 0
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
             if dtype.itemsize != self.dtype.itemsize or is_transposed or (format and not fp8_meets_fp8(problem)):
