@@ -1,13 +1,18 @@
 """`quantize` and `dequantize` against the float64 oracle."""
 
+import unittest
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from pallas_gemm._formats import FORMATS, codec
 from pallas_gemm._formats.codec import corrected_quotient
 from tests import quantized_oracle as oracle
+from tests.absent_gpu import CAN_COMPILE, compile_for_h100
+from tests.harness import shaped
 
 E4M3 = jnp.float8_e4m3fn
 ALL_BYTES = np.arange(256, dtype=np.uint8)
@@ -243,3 +248,30 @@ class StrictPromotionTest(parameterized.TestCase):
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
             strict = round_trip()
         np.testing.assert_array_equal(strict, round_trip())
+
+
+class MemoryTest(parameterized.TestCase):
+    @parameterized.parameters(*FORMATS)
+    def test_a_cpu_needs_little_and_gives_the_same_bits(self, format):
+        """Rows and K both end inside a strip, and inside a block where they may."""
+        rng, described = np.random.default_rng(0), FORMATS[format]
+        array = (
+            rng.standard_normal((2, 333, 544 if described.partial_blocks else 512))
+            * 4.0 ** rng.integers(-40, 40, (2, 333, 1))
+        ).astype(jnp.bfloat16)
+        array[0, 0], array[0, 1, 3], array[1, -1, -1] = 0, np.nan, -np.inf
+        given = [np.float32([[[0.5]], [[3.0]]])] * described.has_global_scale
+        for scale in (None, *given):
+            with jax.default_device("cpu"):
+                compiled = jax.jit(lambda a, s: pg.quantize(a, format, global_scale=s)).lower(array, scale).compile()
+                results = compiled(array, scale), codec.encode(array, scale, described, described.default_rounding)
+            self.assertLess(compiled.memory_analysis().temp_size_in_bytes, array.nbytes / 4)
+            for actual, expected in zip(*map(jax.tree.leaves, results), strict=True):
+                np.testing.assert_array_equal(*(np.asarray(each).astype(np.float32) for each in (actual, expected)))
+
+    @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
+    @parameterized.parameters(*FORMATS)
+    def test_a_gpu_needs_little(self, format):
+        shape = 2, 2880, 2880 if FORMATS[format].partial_blocks else 2048
+        compiled = compile_for_h100(lambda array: pg.quantize(array, format), shaped(*shape))
+        self.assertLess(compiled.temporary_bytes, 2 * np.prod(shape) / 4)

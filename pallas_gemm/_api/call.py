@@ -14,7 +14,7 @@ from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert
 from pallas_gemm._formats import qarray
-from pallas_gemm._primitives import array_types, derivatives
+from pallas_gemm._primitives import array_types, bilinear
 from pallas_gemm._primitives.operation import launches
 from pallas_gemm._primitives.product import Product
 from pallas_gemm._primitives.traced_epilogue import TracedEpilogue
@@ -42,7 +42,7 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
         program = "gate and up may come from different planes"
     if isinstance(program, str):
         product, arrays = _in_form(dataclasses.replace(product, unfused=program), inputs, epilogue.operands)
-        return derivatives.finish(
+        return bilinear.finish(
             product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
         )
     product, operands = dataclasses.replace(product, program=program), (*epilogue.operands, *traced.consts)
@@ -64,7 +64,7 @@ def _checked(product: Product, arrays: Arrays) -> jax.Array:
     if product.backend is not None:  # Refuses a backend or config now, while the caller's line is on the stack.
         leaves, tree = jax.tree.flatten(arrays)
         launches(product, tree, list(map(jax.typeof, leaves)))
-    return product(arrays)
+    return bilinear.multiply(product, arrays)
 
 
 def _kind(operand: Any) -> OperandKind:
@@ -75,7 +75,7 @@ def _kind(operand: Any) -> OperandKind:
 
 def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tuple[Product, Arrays]:
     """Only adds axes of size 1, which leaves every array's sharding as it is."""
-    x, weights, biases, groups, fill = inputs
+    (x, weights, biases, groups, fill), operands = jax.tree.map(array_types.guard_reduced, (inputs, operands))
     rank = x.ndim + 1 if groups is None else 3
 
     def widened(array: Any, before_last: int | None = None) -> jax.Array:

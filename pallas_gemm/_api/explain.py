@@ -8,7 +8,8 @@ import jax
 from jax.extend import core
 
 from pallas_gemm._core.table import format_table
-from pallas_gemm._primitives.operation import Launch, Operation, launches
+from pallas_gemm._primitives.contraction import Contraction
+from pallas_gemm._primitives.operation import Launch, launches
 from pallas_gemm.configs import Config
 
 
@@ -44,7 +45,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     traced = jax.make_jaxpr(fn)(*args, **kwargs)
     entries = Explanation()
-    for problem, choice, _ in launches_in(traced.jaxpr):
+    for problem, choice in launches_in(traced.jaxpr):
         unfused = getattr(problem, "unfused", None)
         entries.append(Entry(str(problem), choice.backend, choice.config, choice.rejected, unfused))
     return entries
@@ -52,7 +53,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 def launches_in(jaxpr: core.Jaxpr) -> Iterator[Launch]:
     for eqn in jaxpr.eqns:
-        if isinstance(eqn.params.get("operation"), Operation):
+        if isinstance(eqn.params.get("operation"), Contraction):
             yield from launches(eqn.params["operation"], eqn.params["tree"], [var.aval for var in eqn.invars])
         for inner in core.jaxprs_in_params(eqn.params):
             yield from launches_in(inner)

@@ -1,6 +1,6 @@
 """The public conversions between plain and quantized arrays."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from pallas_gemm._core.device import current_device
 from pallas_gemm._formats import E8M0, FLOAT_SCALES, Format, Rounding, codec, format_named, qarray
 from pallas_gemm._formats.qarray import QArray
 from pallas_gemm._formats.scale_words import with_words
-from pallas_gemm._primitives.quantize import quantize_activations
+from pallas_gemm._primitives.quantize import Plain, Quantize, quantized_leaves
 
 
 def quantize(array: Any, format: str, *, scale_rounding: str | None = None, global_scale: Any = None) -> QArray:
@@ -37,10 +37,10 @@ def quantize(array: Any, format: str, *, scale_rounding: str | None = None, glob
     rounding = _checked_rounding(scale_rounding, described)
     if global_scale is not None:
         global_scale = _checked_global_scale(global_scale, array.shape, described)
-    array, global_scale = _refuse_derivatives((array, global_scale))
-    if format == "fp8_1x128" and rounding == "exact":
-        return quantize_activations(array)
-    return codec.encode(array, global_scale, described, rounding)
+        global_scale = global_scale[(None,) * (array.ndim - global_scale.ndim)]
+    operation = Quantize(device=current_device(), format=described, rounding=rounding)
+    values, scales, *global_scales = quantized_leaves(operation, Plain(array, global_scale))
+    return QArray(values, scales, format, *global_scales)
 
 
 def dequantize(q: QArray, dtype: Any = jnp.float32) -> jax.Array:
@@ -82,15 +82,3 @@ def _checked_global_scale(scale: Any, shape: tuple[int, ...], format: Format) ->
             if not ((scale >= codec.SMALLEST_NORMAL) & (scale < np.inf)).all():
                 raise ValueError(f"global_scale: got {scale}, expected finite numbers of at least 2^-126")
     return scale
-
-
-@jax.custom_jvp
-def _refuse_derivatives(inputs: Any) -> Any:
-    return inputs
-
-
-@_refuse_derivatives.defjvp
-def _raise_on_derivative(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        "pg.quantize cannot be differentiated, because it rounds. Apply jax.lax.stop_gradient to its arguments."
-    )

@@ -6,25 +6,32 @@ from typing import Any
 
 import jax
 from jax._src import checkify, config, sharding_impls, util
+from jax._src.interpreters import partial_eval
 from jax._src.lax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 trace_cache = util.cache  # Like jit's, its keys hold JAX's settings, and `jax.clear_caches` empties it.
+separate_consts = partial_eval.separate_consts  # They become the jaxpr's first inputs, so that it holds no tracer.
 canonical_precision = lax.canonicalize_precision  # It reads `jax.default_matmul_precision`.
 
 
-def lower_untyped(
-    function: Callable[..., Any], ctx: Any, values: Sequence[Any], mesh: AbstractMesh, many: bool = False
-) -> Any:
+def lower_untyped(function: Callable[..., Any], ctx: Any, values: Sequence[Any], mesh: AbstractMesh) -> Any:
     """Lowers `function` under `mesh`, on arguments whose types name no sharded or varying axes."""
     with config._check_vma(False), jax.sharding.use_abstract_mesh(mesh):
         avals = [
             jax.core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
             for aval in ctx.avals_in
         ]
-        return mlir.lower_fun(function, multiple_results=many)(ctx.replace(avals_in=avals), *values)
+        return mlir.lower_fun(function)(ctx.replace(avals_in=avals), *values)
+
+
+def has_automatic_axes(ctx: Any, mesh: AbstractMesh) -> bool:
+    """Whether XLA may yet shard what is lowered. Shardings that only `jit` was given name no mesh."""
+    if mesh.empty:
+        return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def for_custom_partitioning(ctx: Any) -> Any | None:

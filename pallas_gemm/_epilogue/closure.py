@@ -1,5 +1,6 @@
 """Finds what an epilogue can read besides its arguments, so that a trace is reused only while none of it changes."""
 
+import builtins
 import dataclasses
 import dis
 import functools
@@ -35,7 +36,7 @@ def _parts(value: object) -> list[object] | None:
     if isinstance(value, types.FunctionType):
         is_jax = value.__globals__.get("__name__", "").startswith("jax.")
         names = () if is_jax else _global_names(value.__code__)
-        read = [value.__globals__.get(name, value.__builtins__.get(name)) for name in names or ()]
+        read = [value.__globals__.get(name, vars(builtins).get(name)) for name in names or ()]
         own = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
         return [_UNKNOWN if names is None else value.__code__, *own, *(value.__closure__ or ()), *read]
     if isinstance(value, types.CellType):

@@ -31,14 +31,23 @@ def as_plain(operand: Any, dtype: np.dtype) -> jax.Array:
     return decode(operand, dtype) if isinstance(operand, QArray) else operand.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def encode(array: jax.Array, global_scale: jax.Array | None, format: Format, rounding: Rounding) -> QArray:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def encode(
+    array: jax.Array, global_scale: jax.Array | None, format: Format, rounding: Rounding, k_axes: tuple[str, ...] = ()
+) -> QArray:
+    """If `array` is a shard, `k_axes` are the mesh axes that hold the rest of its rows."""
     shape = array.shape
-    array = array.astype(jnp.float32)
+    blocks = _to_blocks(array, format).astype(jnp.float32)
+    amax = _amax(blocks, (-1,), () if format.block_k else k_axes)
+    if format.block_rows > 1:  # For both axes at once, XLA would first transpose the array.
+        amax = _amax(amax, (-3,))
     if format.has_global_scale:
-        array, global_scale = _divide_by_global_scale(array, global_scale, format)
-    blocks = _to_blocks(array, format)
-    amax = _amax(blocks, _inner_axes(format))
+        if global_scale is None:
+            of_rows = _divide(_amax(amax[..., 0], (-1,), k_axes), FP8.largest * format.encoding.largest)
+            global_scale = jnp.maximum(of_rows, SMALLEST_NORMAL)
+        global_scale = jnp.broadcast_to(global_scale, (*shape[:-1], 1))
+        # Dividing keeps the order, so the maxima need not wait for the quotients, and those are never stored.
+        blocks, amax = (_saturating_quotient(each, global_scale[..., None]) for each in (blocks, amax))
     if format.scale_dtype is None:
         scales = float_scale(amax, format, rounding)
         scaled = _divide(blocks, scales)
@@ -51,6 +60,19 @@ def encode(array: jax.Array, global_scale: jax.Array | None, format: Format, rou
         scaled = _divide(blocks, scales.astype(jnp.float32))
     values = _packed(_from_blocks(format.encoding.encode(scaled), shape, format), format)
     return QArray(values, scales.squeeze(_inner_axes(format)), format.name, global_scale)
+
+
+def from_scales_of_rows(array: jax.Array, scales: jax.Array, format: Format) -> QArray:
+    """`encode` for FP8 with float scales, given those of `format.by_row`. Division must round correctly."""
+    *leading, rows, k = array.shape
+    if format.block_rows > 1:
+        padded = jnp.pad(scales, [(0, 0)] * len(leading) + [(0, -rows % format.block_rows), (0, 0)])
+        scales = _amax(_split_axis(padded, len(leading), format.block_rows), (-2,)).squeeze(-2)
+    of_rows, array = jnp.repeat(scales, format.block_rows, -2)[..., :rows, :], array.astype(jnp.float32)
+    divisor = jnp.where(
+        jnp.isnan(array), array, jnp.repeat(of_rows, format.block_k or k, -1)[..., :k]
+    )  # See `_divide`.
+    return QArray(_kept(FP8.encode(array / divisor)), scales, format.name)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -118,10 +140,11 @@ def _reshape(array: jax.Array, shape: list[int], spec: list[Any]) -> jax.Array:
     return lax.reshape(array, shape, out_sharding=sharding)
 
 
-def _amax(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def _amax(array: jax.Array, axes: tuple[int, ...], mesh_axes: tuple[str, ...] = ()) -> jax.Array:
     """Compares bits, in which NaN ranks highest. A float maximum loses NaN on some CPU paths."""
     magnitudes = lax.bitcast_convert_type(array, jnp.int32) & (2**31 - 1)
-    return lax.bitcast_convert_type(jnp.max(magnitudes, axis=axes, keepdims=True, initial=0), jnp.float32)
+    largest = jnp.max(magnitudes, axis=axes, keepdims=True, initial=0)
+    return lax.bitcast_convert_type(lax.pmax(largest, mesh_axes) if mesh_axes else largest, jnp.float32)
 
 
 def _divide(numerator: jax.Array, denominator: Any) -> jax.Array:
@@ -145,14 +168,9 @@ def corrected_quotient(numerator: jax.Array, denominator: jax.Array, estimate: j
     return jnp.where(is_safe, corrected, estimate)
 
 
-def _divide_by_global_scale(array: jax.Array, scale: jax.Array | None, format: Format) -> tuple[jax.Array, jax.Array]:
-    if scale is None:
-        amax = _amax(array, (-1,))
-        scale = jnp.maximum(_divide(amax, FP8.largest * format.encoding.largest), SMALLEST_NORMAL)
-    else:
-        scale = jnp.broadcast_to(scale, (*array.shape[:-1], 1))
+def _saturating_quotient(array: jax.Array, scale: jax.Array) -> jax.Array:
     largest = jnp.finfo(jnp.float32).max  # A tiny scale must saturate finite numbers, not make them infinite.
-    return jnp.where(jnp.isfinite(array), jnp.clip(_divide(array, scale), -largest, largest), jnp.nan), scale
+    return jnp.where(jnp.isfinite(array), jnp.clip(_divide(array, scale), -largest, largest), jnp.nan)
 
 
 def _power_of_two(biased_exponent: jax.Array) -> jax.Array:

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_gemm._core.device import current_device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._formats import qarray
-from pallas_gemm._moe.kernel_choice import with_kernel
+from pallas_gemm._moe.steps import ONE_TO_ONE, Copy, Sort, run_step, take
 
 
 class Routes(NamedTuple):
@@ -28,45 +29,23 @@ class Routes(NamedTuple):
         return Groups.from_offsets(self.offsets)
 
 
-@with_kernel("sort_slots")
-def _sort_slots(ids: jax.Array, *, experts: int) -> list[jax.Array]:
-    slots = ids.size
-    # A radix sort takes one pass for each byte of its keys.
-    key_dtype = jnp.uint8 if experts < 2**8 else jnp.uint16 if experts < 2**16 else jnp.int32
-    keys = jnp.where((ids >= 0) & (ids < experts), ids, experts).astype(key_dtype).ravel()
-    counting = jnp.arange(slots, dtype=jnp.int32)
-    keys, order = lax.sort_key_val(keys, counting)
-    slot_of_row = jnp.where(keys < experts, order, slots)
-    row_of_slot = jnp.full(slots, slots, jnp.int32).at[slot_of_row].set(counting, **_ONE_TO_ONE)
-    offsets = jnp.searchsorted(keys, jnp.arange(experts + 1, dtype=key_dtype), method="scan_unrolled")
-    return [row_of_slot.reshape(ids.shape), slot_of_row, offsets.astype(jnp.int32)]
-
-
-_ONE_TO_ONE: dict[str, Any] = {"mode": "fill", "unique_indices": True, "wrap_negative_indices": False}
+def _backend(use_kernel: bool) -> str | None:
+    return None if use_kernel else "xla"
 
 
 @functools.partial(jax.jit, static_argnames=("experts", "use_kernel"))
 def route(ids: jax.Array, experts: int, use_kernel: bool) -> Routes:
-    return Routes(*_sort_slots(use_kernel, ids, experts=experts))
-
-
-def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
-    return rows.at[indices].get(mode="clip", wrap_negative_indices=False)
+    return Routes(*run_step(Sort(device=current_device(), backend=_backend(use_kernel), experts=experts), (ids,)))
 
 
 def _placed(rows: jax.Array, places: jax.Array) -> jax.Array:
     """A scatter. It serves as the tangent of the inverse gather, because its transpose is a gather too."""
-    return jnp.zeros_like(rows).at[places].add(rows, **_ONE_TO_ONE)
-
-
-@with_kernel("copy_to_rows")
-def _copy_to_rows(tokens: jax.Array, row_of_slot: jax.Array, slot_of_row: jax.Array) -> list[jax.Array]:
-    return [_take(tokens, lax.div(slot_of_row, jnp.int32(row_of_slot.shape[1])))]
+    return jnp.zeros_like(rows).at[places].add(rows, **ONE_TO_ONE)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _spread(use_kernel: bool, tokens: jax.Array, routes: Routes) -> jax.Array:
-    return _copy_to_rows(use_kernel, tokens, routes.row_of_slot, routes.slot_of_row)[0]
+    return run_step(Copy(device=current_device(), backend=_backend(use_kernel)), (tokens, *routes[:2]))
 
 
 @_spread.defjvp
@@ -90,7 +69,7 @@ def spread(tokens: Any, routes: Routes, use_kernel: bool) -> Any:
 def _by_slot(rows: jax.Array, routes: Routes) -> jax.Array:
     """`[tokens, top_k, width]`, with zeros for slots that have no row."""
     places = routes.row_of_slot
-    return jnp.where(places[..., None] < places.size, _take(rows, places), jnp.zeros((), rows.dtype))
+    return jnp.where(places[..., None] < places.size, take(rows, places), jnp.zeros((), rows.dtype))
 
 
 @_by_slot.defjvp

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
 
 from pallas_gemm._api.quantize import dequantize, quantize
+from pallas_gemm._compat.jax_tracing import separate_consts
 from pallas_gemm._formats import Format
 
 
@@ -24,12 +26,12 @@ def on_quantized(
         return multiply(values, backend if backend == "xla" else None)
 
     # Tracing turns all that the two close over into arguments, which a custom derivative needs.
-    exact, smooth = jax.make_jaxpr(lambda: multiply(quantized, backend))(), jax.make_jaxpr(through_plain_values)()
-    run_exact, run_smooth = (functools.partial(jax.core.eval_jaxpr, each.jaxpr) for each in (exact, smooth))
+    exact, exact_inputs = separate_consts(jax.make_jaxpr(lambda: multiply(quantized, backend))())
+    smooth, smooth_inputs = separate_consts(jax.make_jaxpr(through_plain_values)())
 
     @jax.custom_jvp
     def product(exact_inputs: list[Any], smooth_inputs: list[Any]) -> jax.Array:
-        return run_exact(exact_inputs)[0]
+        return core.jaxpr_as_fun(exact)(*exact_inputs)[0]
 
     @functools.partial(product.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> Any:
@@ -37,8 +39,8 @@ def on_quantized(
         changes = {index: each for index, each in enumerate(tangents[1]) if not isinstance(each, SymbolicZero)}
 
         def of_changing(values: dict[int, Any]) -> jax.Array:
-            return run_smooth([values.get(index, each) for index, each in enumerate(inputs)])[0]
+            return core.jaxpr_as_fun(smooth)(*(values.get(index, each) for index, each in enumerate(inputs)))[0]
 
         return jax.jvp(of_changing, [{index: inputs[index] for index in changes}], [changes])
 
-    return product(list(exact.consts), list(smooth.consts))
+    return product(list(exact_inputs), list(smooth_inputs))

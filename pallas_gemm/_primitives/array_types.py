@@ -1,7 +1,7 @@
 """What an array's type says about the mesh: its explicit axes, and the manual axes that it varies over."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +26,37 @@ def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
 
 
 def array_type(
-    shape: Sequence[int], dtype: Any, mesh: AbstractMesh, spec: Sequence[Any], varying: frozenset[Any]
+    shape: Sequence[int], dtype: Any, mesh: AbstractMesh, spec: Sequence[Any] | jax.P, varying: frozenset[Any]
 ) -> Any:
-    sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    sharding = jax.NamedSharding(mesh, spec if isinstance(spec, jax.P) else jax.P(*spec))
     return jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=ManualAxisType(varying=varying))
 
 
 def resharded(array: Any, mesh: AbstractMesh, spec: Sequence[Any]) -> Any:
-    if spec_of(jax.typeof(array)) == tuple(spec):
+    """It also drops a `reduced` tag, which most operations refuse beside a sharded array."""
+    if spec_of(aval := jax.typeof(array)) == tuple(spec) and not aval.sharding.spec.reduced:
         return array
     return jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def guard_reduced(array: Any) -> Any:
+    """Beside automatic axes JAX counts an unreduced sum several times, in `jnp.matmul` too. So we make none there."""
+    if isinstance(array, jax.core.Tracer) and (sharding := jax.typeof(array).sharding).spec.reduced:
+        return _without_derivative(array) if sharding.mesh.auto_axes else array
+    return array
+
+
+@jax.custom_jvp
+def _without_derivative(array: jax.Array) -> jax.Array:
+    return array
+
+
+@_without_derivative.defjvp
+def _refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
+    raise ValueError(
+        f"operands: got the type {jax.typeof(primals[0])} to differentiate by, expected no reduced axes on a mesh"
+        " with automatic ones, where JAX miscounts unreduced sums. Make all its axes explicit."
+    )
 
 
 def gathered(array: Any, axis: int | None = None) -> Any:
@@ -61,13 +82,21 @@ def spread(array: Any, like: Any) -> jax.Array:
 
 
 def summed(array: jax.Array, like: Any) -> jax.Array:
-    """The transpose of `spread`, for an array of the same rank. It takes the dtype of `like`."""
+    """The transpose of `spread`, for an array of the same rank. `like` is the cotangent's type, unreduced axes too."""
+    mesh, unreduced = mesh_of([like, jax.typeof(array)]), like.manual_axis_type.unreduced
     axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
     if axes:
         array = jnp.sum(array, axes, dtype=jnp.float32, keepdims=True)
-    if extra := varying_axes([jax.typeof(array)]) - varying_axes([like]):
-        array = lax.psum(array, _in_mesh_order(extra, mesh_of([like])))
-    return spread(resharded(array, mesh_of([like, jax.typeof(array)]), spec_of(like)), like).astype(like.dtype)
+    varying = varying_axes([jax.typeof(array)])
+    if extra := varying - varying_axes([like]) - unreduced:
+        array = lax.psum(array, _in_mesh_order(extra, mesh))
+    if whole := unreduced - varying:  # Each device has all of the sum, so only one may count.
+        array = jnp.where(lax.axis_index(_in_mesh_order(whole, mesh)) == 0, array, jnp.zeros_like(array))
+    if like.sharding.spec.unreduced:
+        array = jax.sharding.reshard(array.astype(like.dtype), like.sharding)
+    else:
+        array = spread(resharded(array, mesh, spec_of(like)), like).astype(like.dtype)
+    return lax.pcast(array, _in_mesh_order(unreduced, mesh), to="unreduced")
 
 
 def _in_mesh_order(names: frozenset[Any], mesh: AbstractMesh) -> tuple[Any, ...]:
@@ -78,5 +107,7 @@ def automatically(function: Callable[..., jax.Array], *args: Any, mesh: Abstract
     """Calls `function` with explicit axes left to the compiler, for operations whose sharding JAX will not infer."""
     if not mesh.explicit_axes:
         return function(*args)
+    # Through `auto_axes`, the gradient of an array tagged `reduced` would count once for each device.
+    args = jax.tree.map(lambda array: resharded(array, mesh, spec_of(jax.typeof(array))), args)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P(*spec))(*args)

@@ -1,4 +1,4 @@
-"""What the product and the weight gradient share: their types, batching and lowering.
+"""The one way to make a primitive, whose lowering cuts it across devices and then chooses a kernel or XLA.
 
 Each array of an operation has the same number of leading axes, which broadcast, and then axes of its own. So
 `vmap` only adds a leading axis, and no axis is merged with another before the operation has been cut across devices.
@@ -7,13 +7,12 @@ Each array of an operation has the same number of leading axes, which broadcast,
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType
 
 from pallas_gemm import _dispatch
@@ -28,41 +27,29 @@ class Launch(NamedTuple):
 
     problem: Any  # A Problem or a WeightGradient.
     choice: _dispatch.Choice
-    run: Callable[[], jax.Array]
 
 
-type Launcher = Callable[[Launch], jax.Array]
+type Launcher = Callable[[Launch, Callable[[], jax.Array]], jax.Array]  # It makes the call, or only notes it.
+type Rule = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Operation:
     """The static half of a call. Its methods take the other half, a pytree of arrays or of their types."""
 
-    primitive: ClassVar[core.Primitive]
-
-    out_dtype: np.dtype
-    precision: Any
     device: Device  # The default device at the time of tracing.
-    backend: str | None
-    traced_groups: bool = False  # Concrete ones have been checked already.
-
-    def __call__(self, arrays: Any) -> jax.Array:
-        leaves, tree = jax.tree.flatten(arrays)
-        return self.primitive.bind(*map(jnp.asarray, leaves), operation=self, tree=tree)
-
-    def out_shape(self, arrays: Any) -> tuple[int, ...]:
-        raise NotImplementedError
+    backend: str | None = None
 
     def signature(self, arrays: Any) -> Signature:
         raise NotImplementedError
 
-    def run(self, arrays: Any, launch: Launcher) -> jax.Array:
-        """Computes the result on one device."""
+    def run(self, arrays: Any, launch: Launcher) -> Any:
+        """Computes a pytree of the results on one device."""
         raise NotImplementedError
 
-    def run_shard(self, arrays: Any, split: Split, launch: Launcher) -> jax.Array:
-        """Computes one device's shard of the result from its shards of the arrays."""
-        raise NotImplementedError
+    def run_shard(self, arrays: Any, split: Split, launch: Launcher) -> Any:
+        """Computes one device's shards of the results from its shards of the arrays."""
+        return self.run(arrays, launch)
 
     def check(self, arrays: Any) -> None:
         """What `checkify` reports. A check in the caller's program would be an effect, which slows every dispatch."""
@@ -72,76 +59,86 @@ class Operation:
         return self
 
     def for_running(self) -> Self:
-        """Without what only differentiation needs, so that equal calls compile once."""
+        """Without what only transformations need, so that equal calls compile once."""
         return self
 
-    def out_type(self, arrays: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arrays)
-        return _abstract_eval(*map(jax.typeof, leaves), operation=self, tree=tree)
+    def uncut(self) -> Self:
+        """For automatic axes that the partitioner cannot cut for us. XLA would gather the operands of a kernel."""
+        return dataclasses.replace(self, backend="xla")
 
 
-def define(name: str) -> core.Primitive:
-    """A primitive with the parameters `operation` and `tree`, and with all its rules but the derivatives."""
+def define(name: str, jvp: Rule | None = None, transpose: Rule | None = None) -> Callable[[Operation, Any], Any]:
+    """Returns the function that binds a new primitive. That gives the only result, or a list of several."""
     primitive = core.Primitive(name)
-    primitive.def_impl(_eager)
-    primitive.def_abstract_eval(_abstract_eval)
-    batching.primitive_batchers[primitive] = _batch
+    primitive.multiple_results = True
+
+    def bind(operation: Operation, arrays: Any) -> list[jax.Array]:
+        leaves, tree = jax.tree.flatten(arrays)
+        return primitive.bind(*map(jnp.asarray, leaves), operation=operation, tree=tree)
+
+    compiled = jax.jit(bind, static_argnums=0)
+
+    def eager(*leaves: jax.Array, operation: Operation, tree: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return compiled(operation.for_running(), tree.unflatten(leaves))
+
+    def batch(leaves: Sequence[Any], axes: Sequence[int | None], *, operation: Operation, tree: Any) -> Any:
+        led = [
+            jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
+            for leaf, axis in zip(leaves, axes, strict=True)
+        ]
+        results = bind(operation.batched(), tree.unflatten(led))
+        return results, [0] * len(results)
+
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(result_types)
+    batching.primitive_batchers[primitive] = batch
     jax_tracing.on_checkify(primitive, lambda *leaves, operation, tree: operation.check(tree.unflatten(leaves)))
-    mlir.register_lowering(primitive, functools.partial(_lower, "other"))
-    for platform in ("cpu", "cuda", "rocm"):
-        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
-    return primitive
+    for rules, rule in ((ad.primitive_jvps, jvp), (ad.primitive_transposes, transpose)):
+        if rule:
+            rules[primitive] = rule
+    for platform in (None, "cpu", "cuda", "rocm"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform or "other"), platform=platform)
+    return lambda operation, arrays: results if len(results := bind(operation, arrays)) > 1 else results[0]
 
 
 def _explicit_split(avals: Sequence[Any], operation: Operation, tree: Any) -> tuple[Signature, Split]:
-    signature = operation.signature(jax.tree.unflatten(tree, avals))
+    signature = operation.signature(tree.unflatten(avals))
     return signature, choose_split(signature, array_types.mesh_of(avals), list(map(array_types.spec_of, avals)))
 
 
-def _abstract_eval(*avals: Any, operation: Operation, tree: Any) -> Any:
+def result_types(*avals: Any, operation: Operation, tree: Any) -> list[jax.core.ShapedArray]:
     for aval in avals:
         if aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced:
             raise ValueError(f"operands: got the type {aval}, expected one with no unreduced axes")
-    signature, split = _explicit_split(avals, operation, tree)
-    shape, varying = operation.out_shape(jax.tree.unflatten(tree, avals)), array_types.varying_axes(avals)
-    return array_types.array_type(shape, operation.out_dtype, split.mesh, split.spec(signature.out).partitions, varying)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(operation: Operation, arrays: Any) -> jax.Array:
-    return operation(arrays)
-
-
-def _eager(*leaves: jax.Array, operation: Operation, tree: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(operation.for_running(), jax.tree.unflatten(tree, leaves))
-
-
-def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, operation: Operation, tree: Any) -> Any:
-    led = [
-        jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
-        for leaf, axis in zip(leaves, axes, strict=True)
+    (signature, split), varying = _explicit_split(avals, operation, tree), array_types.varying_axes(avals)
+    return [
+        array_types.array_type(each.shape, each.dtype, split.mesh, spec, varying)
+        for each, spec in zip(signature.types, split.result_specs(signature), strict=True)
     ]
-    return operation.batched()(jax.tree.unflatten(tree, led)), 0
 
 
-def _launch(launch: Launch) -> jax.Array:
-    return launch.run()
+def _launch(launch: Launch, call: Callable[[], jax.Array]) -> jax.Array:
+    return call()
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(operation: Operation, arrays: Any) -> jax.Array:
-    return operation.run(arrays, _launch)
+def _run(operation: Operation, arrays: Any) -> list[jax.Array]:
+    return jax.tree.leaves(operation.run(arrays, _launch))
 
 
-def _on_explicit_shards(operation: Operation, tree: Any, launch: Launcher, *leaves: Any) -> jax.Array:
+def _run_shard(operation: Operation, tree: Any, launch: Launcher, split: Split, *shards: jax.Array) -> list[jax.Array]:
+    return jax.tree.leaves(operation.run_shard(tree.unflatten(shards), split, launch))
+
+
+def _on_explicit_shards(operation: Operation, tree: Any, launch: Launcher, *leaves: jax.Array) -> list[jax.Array]:
     signature, split = _explicit_split(list(map(jax.typeof, leaves)), operation, tree)
     specs = tuple(map(split.spec, signature.inputs))
     with jax.sharding.use_abstract_mesh(split.mesh):
         return jax.shard_map(
-            lambda *shards: operation.run_shard(jax.tree.unflatten(tree, shards), split, launch),
+            functools.partial(_run_shard, operation, tree, launch, split),
             in_specs=specs,
-            out_specs=split.spec(signature.out),
+            out_specs=split.result_specs(signature),
             axis_names=set(split.mesh.explicit_axes),
             check_vma=False,
         )(*(array_types.resharded(leaf, split.mesh, spec.partitions) for leaf, spec in zip(leaves, specs, strict=True)))
@@ -153,22 +150,21 @@ def _lower(platform: str, ctx: Any, *values: Any, operation: Operation, tree: An
         operation = dataclasses.replace(operation, device=Device(platform, platform))
     mesh = array_types.mesh_of(ctx.avals_in)
 
-    def run(*leaves: jax.Array) -> jax.Array:
-        return _run(operation, jax.tree.unflatten(tree, leaves))
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        return _run(operation, tree.unflatten(leaves))
 
-    def run_shard(split: Split, *leaves: jax.Array) -> jax.Array:
-        return operation.run_shard(jax.tree.unflatten(tree, leaves), split, _launch)
-
-    # The interpreter is a callback, which the partitioner's own callback cannot hold.
-    is_automatic = (mesh.auto_axes or not mesh.explicit_axes) and not operation.device.simulated
-    if is_automatic and (partitioning := jax_tracing.for_custom_partitioning(ctx)):
-        signature = operation.signature(jax.tree.unflatten(tree, ctx.avals_in))
-        function = partitioner.partitioned(run, run_shard, signature, ctx.avals_in, ctx.avals_out[0])
-        mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)) if mesh.explicit_axes else mesh
-        return jax_tracing.lower_untyped(function, partitioning, values, mesh)
+    if jax_tracing.has_automatic_axes(ctx, mesh):
+        # The interpreter is a callback, which the partitioner's own callback cannot hold.
+        if not operation.device.simulated and (partitioning := jax_tracing.for_custom_partitioning(ctx)):
+            run_shard = functools.partial(_run_shard, operation, tree, _launch)
+            signature = operation.signature(tree.unflatten(ctx.avals_in))
+            function = partitioner.partitioned(run, run_shard, signature, ctx.avals_in)
+            if mesh.explicit_axes:
+                mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+            return jax_tracing.lower_untyped(function, partitioning, values, mesh)
+        operation = operation.uncut()
     if mesh.explicit_axes:
-        function = functools.partial(_on_explicit_shards, operation, tree, _launch)
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *values)
+        return mlir.lower_fun(functools.partial(_on_explicit_shards, operation, tree, _launch))(ctx, *values)
     return jax_tracing.lower_untyped(run, ctx, values, mesh)
 
 
@@ -176,14 +172,14 @@ def launches(operation: Operation, tree: Any, avals: Sequence[Any]) -> list[Laun
     """What one device would launch. Automatic axes are not yet decided, and count as uncut."""
     found = []
 
-    def record(launch: Launch) -> jax.Array:
+    def record(launch: Launch, call: Callable[[], jax.Array]) -> jax.Array:
         found.append(launch)
         return jnp.zeros(launch.problem.out.shape, launch.problem.out_dtype)
 
-    def run(*leaves: Any) -> jax.Array:
+    def run(*leaves: Any) -> Any:
         if array_types.mesh_of(avals).explicit_axes:
             return _on_explicit_shards(operation, tree, record, *leaves)
-        return operation.run(jax.tree.unflatten(tree, leaves), record)
+        return operation.run(tree.unflatten(leaves), record)
 
     jax_tracing.trace_unchecked(run, avals)
     return found

@@ -12,31 +12,29 @@ from jax.sharding import AbstractMesh, AxisType
 from pallas_gemm._compat import jax_tracing
 from pallas_gemm._primitives.splits import Labels, Signature, choose_split
 
+type Run = Callable[..., list[jax.Array]]
 
-def partitioned(
-    run: Callable[..., jax.Array], run_shard: Callable[..., jax.Array], signature: Signature, inputs: Any, out: Any
-) -> Callable[..., jax.Array]:
+
+def partitioned(run: Run, run_shard: Run, signature: Signature, inputs: Sequence[Any]) -> Run:
     """`run(*arrays)`, which becomes `run_shard(split, *shards)` once the shardings are known."""
 
-    def partition(_: Any, arrays: Sequence[Any], result: Any) -> Any:
-        mesh, (*specs, out_spec) = _mesh_and_specs([*arrays, result])
-        split = choose_split(signature, mesh, specs, out_spec)
-        *shardings, out_sharding = (
-            jax.NamedSharding(mesh, split.spec(labels)) for labels in (*signature.inputs, signature.out)
-        )
+    def partition(_: Any, arrays: Sequence[Any], results: Sequence[Any]) -> Any:
+        mesh, specs = _mesh_and_specs([*arrays, *results])
+        split = choose_split(signature, mesh, specs[: len(arrays)], specs[len(arrays) :])
+        shardings = [jax.NamedSharding(mesh, split.spec(labels)) for labels in (*signature.inputs, *signature.results)]
 
-        def on_shards(*shards: jax.Array) -> jax.Array:
+        def on_shards(*shards: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # The caller's mesh is not this one.
                 return run_shard(split, *shards)
 
-        return mesh, on_shards, out_sharding, tuple(shardings)
+        return mesh, on_shards, shardings[len(arrays) :], tuple(shardings[: len(arrays)])
 
     function = partitioning.custom_partitioning(run)
-    function.def_partition(partition, decode_shardings=False, sharding_rule=_rule(signature, inputs, out))
+    function.def_partition(partition, decode_shardings=False, sharding_rule=_rule(signature, inputs))
     return function
 
 
-def _rule(signature: Signature, inputs: Sequence[Any], out: Any) -> partitioning.SdyShardingRule:
+def _rule(signature: Signature, inputs: Sequence[Any]) -> partitioning.SdyShardingRule:
     """Says along which axes shardings propagate."""
     inner_sizes, whole_axes, uncut = {}, set(), []
     names = (f"other{index}" for index in itertools.count())
@@ -54,7 +52,7 @@ def _rule(signature: Signature, inputs: Sequence[Any], out: Any) -> partitioning
     def mapping(array: Any, labels: Labels) -> partitioning.ArrayMapping:
         return partitioning.ArrayMapping(*map(factor, array.shape, labels))
 
-    mappings = tuple(map(mapping, inputs, signature.inputs)), (mapping(out, signature.out),)
+    mappings = tuple(map(mapping, inputs, signature.inputs)), tuple(map(mapping, signature.types, signature.results))
     sizes: dict[str, Any] = {name: size for name, size in inner_sizes.items() if name not in whole_axes}
     return partitioning.SdyShardingRule(*mappings, need_replication_factors=tuple(uncut), **sizes)
 

@@ -1,54 +1,62 @@
-"""Quantizing to "fp8_1x128" as a primitive, so that lowering can choose between a kernel and jax.numpy."""
+"""Quantizing as a primitive, so that lowering can choose a kernel, a loop or jax.numpy for each device's shard."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple, NoReturn
 
 import jax
-from jax.extend import core
-from jax.interpreters import batching, mlir
+import jax.numpy as jnp
+import numpy as np
 
-from pallas_gemm._core.device import current_device
-from pallas_gemm._formats import FLOAT_SCALES, FORMATS, codec
-from pallas_gemm._formats.qarray import QArray
-
-_FORMAT = FORMATS["fp8_1x128"]
-
-_quantize_p = core.Primitive("pallas_gemm_quantize")
-_quantize_p.multiple_results = True
+from pallas_gemm._formats import FLOAT_SCALES, Format, Rounding, codec
+from pallas_gemm._formats.strips import encode_in_strips
+from pallas_gemm._primitives.folding import leading_shape
+from pallas_gemm._primitives.operation import Launcher, Operation, define
+from pallas_gemm._primitives.splits import Signature, Split, whole_blocks
 
 
-@jax.jit
-def quantize_activations(array: jax.Array) -> QArray:
-    device, on_a_mesh = current_device(), not jax.typeof(array).sharding.mesh.empty
-    if device.arch != "sm_90" or device.simulated or on_a_mesh or array.dtype not in FLOAT_SCALES:
-        return codec.encode(array, None, _FORMAT, "exact")
-    values, scales = _quantize_p.bind(array)
-    return QArray(values, scales, _FORMAT.name)
+class Plain(NamedTuple):
+    array: Any  # [*lead, r, k]
+    global_scale: jax.Array | None  # It broadcasts to [*lead, r, 1].
 
 
-def _plain(array: jax.Array) -> list[jax.Array]:
-    return jax.tree.leaves(codec.encode(array, None, _FORMAT, "exact"))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantize(Operation):
+    """It returns the leaves of a `QArray`."""
+
+    format: Format
+    rounding: Rounding
+    k_axes: tuple[str, ...] = ()  # The mesh axes along which K has been cut.
+
+    def signature(self, arrays: Plain) -> Signature:
+        format, (*_, r, k) = self.format, arrays.array.shape
+        shape = (*leading_shape(arrays, arrays.array.ndim - 2), r, k)
+        pieces = {f"lead{axis}": size for axis, size in enumerate(shape[:-2])}
+        pieces |= {"r": whole_blocks(r, format.block_rows), "k": whole_blocks(k, format.k_unit)}
+        results = [(format.values_shape(shape), format.values_dtype)]
+        results += [(format.scales_shape(shape), format.scale_dtypes[0])]
+        results += [((*shape[:-1], 1), np.dtype(np.float32))] * format.has_global_scale
+        inputs = [(leaf.shape, (*pieces,)) for leaf in jax.tree.leaves(arrays)]
+        return Signature.of(inputs, [(*each, (*pieces,)) for each in results], pieces, matrices=1)
+
+    def run_shard(self, arrays: Plain, split: Split, launch: Launcher) -> list[jax.Array]:
+        return dataclasses.replace(self, k_axes=split.axes.get("k", ())).run(arrays, launch)
+
+    def run(self, arrays: Plain, launch: Launcher) -> list[jax.Array]:
+        array = jnp.broadcast_to(arrays.array, leading_shape(arrays, arrays.array.ndim))
+        platform = None if self.backend == "xla" or self.device.simulated else self.device.arch
+        if (platform, self.format.name, self.rounding) == ("sm_90", "fp8_1x128", "exact"):
+            from pallas_gemm._backends.mosaic.auxiliary import quantize_kernel  # Late: importing Pallas is slow.
+
+            if array.dtype in FLOAT_SCALES and quantize_kernel.takes(array):
+                return quantize_kernel.run(array)
+        encode = encode_in_strips if platform == "cpu" else codec.encode
+        return jax.tree.leaves(encode(array, arrays.global_scale, self.format, self.rounding, self.k_axes))
 
 
-def _abstract_eval(array: Any) -> list[Any]:
-    scales = jax.core.ShapedArray(_FORMAT.scales_shape(array.shape), FLOAT_SCALES[0])
-    return [jax.core.ShapedArray(array.shape, _FORMAT.values_dtype), scales]
+def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(
+        "pg.quantize cannot be differentiated, because it rounds. Apply jax.lax.stop_gradient to its arguments."
+    )
 
 
-def _lower_for_cuda(ctx: Any, array: Any) -> Any:
-    from pallas_gemm._backends.mosaic.auxiliary import quantize_kernel  # Late, because importing Pallas is slow.
-
-    # XLA cannot partition a kernel, and would gather its operand.
-    alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
-    run = quantize_kernel.run if alone and quantize_kernel.takes(ctx.avals_in[0]) else _plain
-    return mlir.lower_fun(run, multiple_results=True)(ctx, array)
-
-
-def _batch(arrays: Any, axes: Any) -> Any:
-    return _quantize_p.bind(jax.numpy.moveaxis(arrays[0], axes[0], 0)), (0, 0)
-
-
-_quantize_p.def_impl(_plain)
-_quantize_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[_quantize_p] = _batch
-mlir.register_lowering(_quantize_p, mlir.lower_fun(_plain, multiple_results=True))
-mlir.register_lowering(_quantize_p, _lower_for_cuda, platform="cuda")
+quantized_leaves = define("pallas_gemm_quantize", jvp=_refuse_derivative)

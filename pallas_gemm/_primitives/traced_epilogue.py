@@ -1,13 +1,13 @@
 """An epilogue as it was traced. Unlike its `Program`, it keeps `stop_gradient` and custom derivatives."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
+from pallas_gemm._compat.jax_tracing import separate_consts
 from pallas_gemm._primitives import array_types
 
 
@@ -18,12 +18,8 @@ class TracedEpilogue:
 
     @classmethod
     def of(cls, traced: Any) -> "TracedEpilogue":
-        if not traced.consts:
-            return cls(traced, 0)
         # The scalars may be tracers, which must reach the primitive as operands, not inside a parameter.
-        function = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
-        types = [*map(jax.typeof, traced.consts)], *traced.in_avals
-        return cls(jax.make_jaxpr(lambda scalars, *values: function(scalars, *values))(*types), len(traced.consts))
+        return cls(separate_consts(traced)[0], len(traced.consts))
 
     def __call__(self, scalars: Sequence[jax.Array], *values: jax.Array) -> jax.Array:
         """The values have the traced shape, after any leading axes that `vmap` has added since."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,7 @@ from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.folding import leading_shape, over_leading_axes
-
-if TYPE_CHECKING:
-    from pallas_gemm._primitives.product import Product
+from pallas_gemm._primitives.product_form import ProductForm, indices
 
 
 def _for_each_row(function: Callable[..., jax.Array], like: Any, columns: int, *args: Any) -> jax.Array:
@@ -62,7 +60,7 @@ def gate_and_up(parts: Sequence[jax.Array], gating: Gating | None) -> Sequence[j
 
 
 def finish(
-    product: "Product",
+    product: ProductForm,
     sums: Sequence[Any],
     arrays: Arrays,
     epilogue: Callable[..., Any],
@@ -96,8 +94,3 @@ def finish(
     fill = jnp.zeros((1, 1)) if arrays.fill is None else arrays.fill.squeeze(-3)
     result = masked(result, (fill.mT if transpose_out else fill).astype(like.dtype))
     return result.mT if transpose_out else result
-
-
-def indices(kind: OperandKind, m: int, n: int) -> jax.Array:
-    """What `pg.ROW` or `pg.COLUMN` stands for."""
-    return jnp.arange(m, dtype=jnp.int32)[:, None] if kind == "row" else jnp.arange(n, dtype=jnp.int32)[None]

@@ -1,4 +1,4 @@
-"""The primitive that sums outer products over each expert's rows."""
+"""The operation that sums outer products over each expert's rows."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -12,8 +12,9 @@ from pallas_gemm._backends.xla import gradient
 from pallas_gemm._core import grouping
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import WeightGradient
+from pallas_gemm._primitives.contraction import Contraction
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
-from pallas_gemm._primitives.operation import Launch, Launcher, Operation, define
+from pallas_gemm._primitives.operation import Launch, Launcher
 from pallas_gemm._primitives.splits import Signature, Split
 
 
@@ -24,13 +25,12 @@ class Factors(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OuterSum(Operation):
+class OuterSum(Contraction):
     """It returns `[*lead, experts, p, q]`, with size 1 on the leading axes that it sums too."""
-
-    primitive = define("pallas_gemm_weight_gradient")
 
     experts: int
     kept: tuple[bool, ...]  # For each leading axis, whether its entries have results of their own.
+    unreduced: frozenset[str] = frozenset()  # The explicit axes on which the weights are tagged `reduced`.
 
     def batched(self) -> Self:
         return dataclasses.replace(self, kept=(True, *self.kept))
@@ -52,10 +52,11 @@ class OuterSum(Operation):
         inputs = [
             (left.shape, (*lead, "m", "p")),
             (right.shape, (*lead, "m", "q")),
-            *((leaf.shape, (*lead, None)[: leaf.ndim]) for leaf in jax.tree.leaves(groups)),
+            *((leaf.shape, (*lead,)) for leaf in jax.tree.leaves(groups)),
         ]
         pieces = {**lead, "m": left.shape[-2], "p": left.shape[-1], "q": right.shape[-1]}
-        return Signature.of(inputs, (self.out_shape(arrays), (*lead, None, "p", "q")), pieces, matrices=2)
+        out = self.out_shape(arrays), self.out_dtype, (*lead, None, "p", "q")
+        return dataclasses.replace(Signature.of(inputs, [out], pieces, matrices=2), unreduced=self.unreduced)
 
     def run_shard(self, arrays: Factors, split: Split, launch: Launcher) -> jax.Array:
         if "m" in split.axes and arrays.groups is not None:
@@ -98,4 +99,4 @@ class OuterSum(Operation):
                 problem, left, right, groups, self.device
             )
 
-        return launch(Launch(problem, choice, on_backend)).reshape(shape)
+        return launch(Launch(problem, choice), on_backend).reshape(shape)

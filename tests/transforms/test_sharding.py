@@ -181,6 +181,90 @@ class JitTest(parameterized.TestCase):
         assert_trees_close(exported.call(arrays), expected("grouped"))
 
 
+class ReducedTest(parameterized.TestCase):
+    """All but the rows are tagged `reduced`, so their gradients are `unreduced`."""
+
+    __test__ = _HAS_DEVICES
+
+    def check(self, name, kind, rows, in_shard_map=False):
+        case, mesh = CASES[name], mesh_of(kind)
+        specs = {
+            key: P(*(rows if axis == "m" else None for axis in axes)) if "m" in axes else P(reduced={"a"})
+            for key, axes in case.axes.items()
+        }
+        out_spec, ours = specs.pop("out"), case.ours
+        if in_shard_map:
+            ours = jax.shard_map(ours, in_specs=(specs,), out_specs=out_spec)
+
+        def reduced_gradients(arrays):
+            gradients = jax.grad(loss(ours))(arrays)
+            for key, spec in specs.items():
+                self.assertEqual(jax.typeof(gradients[key]).sharding.spec.unreduced, spec.reduced)
+            return jax.reshard(gradients, P())
+
+        with jax.set_mesh(mesh):
+            arrays = placed(mesh, case.arrays(), specs)
+            assert_trees_close(jax.jit(reduced_gradients)(arrays), expected(name)[1])
+        return mesh, ours, arrays
+
+    @parameterized.parameters(("dense", False), ("dense", True), ("grouped", False))
+    def test_nothing_is_summed_across_devices(self, name, in_shard_map):
+        mesh, ours, arrays = self.check(name, "explicit", "a", in_shard_map)
+        with jax.set_mesh(mesh):
+            self.assertEmpty(run(jax.grad(loss(ours)), arrays)[1])
+
+    @parameterized.parameters(
+        ("interleaved", "explicit", "a"),
+        ("planes", "explicit", ("a", "b")),
+        ("shared_weights", "explicit", "a"),
+        ("batched_and_transposed", "explicit", None),
+        ("dense", "explicit", None, True),
+        ("batched_and_transposed", "explicit", "a", True),
+    )
+    def test_some_cases(self, *case):
+        self.check(*case)
+
+    def test_refused_beside_automatic_axes(self):
+        with self.assertRaisesRegex(ValueError, "expected no reduced axes on a mesh with automatic ones"):
+            self.check("dense", "mixed", "a")
+
+    @parameterized.product(
+        name=sorted(CASES.keys() - {"pair_and_closure", "unfused"}),  # JAX refuses what their epilogues close over.
+        layout=[("explicit", "a"), ("explicit", None), ("explicit", ("a", "b"))],
+    )
+    @pytest.mark.exhaustive
+    def test_every_case(self, name, layout):
+        self.check(name, *layout)
+
+
+class QuantizeTest(parameterized.TestCase):
+    __test__ = _HAS_DEVICES
+
+    @parameterized.parameters(
+        ("nvfp4", "auto", P("a", "b"), {"all-reduce"}),
+        ("nvfp4", "explicit", P("b", "a"), {"all-reduce"}),
+        ("int4_1xK", "auto", P("a", "b"), {"all-reduce"}),
+        ("fp8_128x128", "mixed", P("a", "b"), set()),
+        ("mxfp4", "auto", P(("b", "a")), set()),
+    )
+    def test_each_device_quantizes_its_shard(self, format, kind, spec, moves):
+        array, mesh = np.random.default_rng(0).standard_normal((1024, 1024), F32), mesh_of(kind)
+        array[3, 700] = np.nan
+        q, collectives = run(lambda array: pg.quantize(array, format), placed(mesh, array, spec))
+        self.assertEqual(collectives, moves)
+        for leaf in (q.values, q.scales):
+            wanted = jax.NamedSharding(mesh, spec if leaf.shape[1] > 1 else P(spec[0]))
+            self.assertTrue(leaf.sharding.is_equivalent_to(wanted, 2))
+        for actual, wanted in zip(*map(jax.tree.leaves, (q, pg.quantize(array, format))), strict=True):
+            np.testing.assert_array_equal(np.asarray(actual).astype(F32), np.asarray(wanted).astype(F32))
+
+    def test_a_traced_index_keeps_the_shards(self):
+        with jax.set_mesh(mesh := mesh_of("explicit")):
+            q = pg.quantize(placed(mesh, np.ones((3, 8, 32), F32), P(None, "b")), "mxfp4")
+            picked, collectives = run(lambda q, index: q[index], q, 1)
+        self.assertEqual((picked.scales.sharding.spec, collectives), (P("b", None), set()))
+
+
 class ShardMapTest(parameterized.TestCase):
     __test__ = _HAS_DEVICES
 
