@@ -48,7 +48,7 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["benchmarks/*.py", "tests/**/*.py"]),
-    data = ["README.md", "pyproject.toml"] + glob(["docs/*.md", "tests/**/*.cc", "tests/released/*.json", "tests/released/*.zip"]),
+    data = ["README.md", "pyproject.toml"] + glob(["docs/*.md", "tests/**/*.cc", "tests/*.txt", "tests/released/*.json", "tests/released/*.zip"]),
     deps = [":pallas_gemm"],
 )
 

@@ -47,6 +47,9 @@ _COMMON = {
     "memory_bandwidth": 3_350_000_000_000,
 }
 
+# XLA's defaults, which conftest.py turns off to compile for the CPU sooner.
+_OPTIMIZED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+
 _dumps_by_kernels = {}  # jax 0.12 compiles a kernel once in a process, and dumps it only then.
 
 
@@ -102,7 +105,7 @@ def compile_for(capability, function, *args, compiler_options=None):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         jax.default_device(device),
     ):
-        compiled = jax.jit(function, compiler_options=compiler_options).lower(*args).compile()
+        compiled = jax.jit(function, compiler_options=_OPTIMIZED | (compiler_options or {})).lower(*args).compile()
 
         def dumped(pattern):
             return "\n".join(path.read_text() for path in pathlib.Path(folder).glob(pattern))

@@ -1,5 +1,6 @@
 import os
-import zlib
+
+from tests import default_list
 
 # Test processes share one GPU, so each returns the memory that it has finished with.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -9,18 +10,34 @@ os.environ["PALLAS_GEMM_TUNING_FILE"] = os.path.join(os.path.dirname(__file__), 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the slow tests, as on a GPU")
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow tests that the default list omits")
 
 
 def pytest_collection_modifyitems(config, items):
+    import jax
+
     from tests.harness import ON_GPU  # Starts JAX, which reads the settings above.
 
-    if not (ON_GPU or config.getoption("--exhaustive")):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
-        items[:] = filter(_is_quick, items)
+    if config.getoption("--exhaustive"):
+        return
+    runs = {item: _is_default(item) or (ON_GPU and _uses_the_gpu(item)) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
+    items[:] = filter(runs.get, items)
+    if not ON_GPU:  # LLVM would take a third of the time, to optimize programs that run once on tiny arrays.
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
 
 
-def _is_quick(item):
-    sampled = item.get_closest_marker("sampled")
-    is_in_sample = not sampled or zlib.crc32(item.nodeid.encode()) % sampled.kwargs["one_in"] == 0
-    return is_in_sample and not item.get_closest_marker("exhaustive")
+def _is_default(item):
+    if not item.get_closest_marker("exhaustive"):
+        return True
+    return item.cls is not None and any(entry.names(item.cls, item.name) for entry in default_list.entries())
+
+
+def _uses_the_gpu(item):
+    from tests.harness import simulated_arch
+
+    is_marked = any(mark.kwargs.get("off_device") for mark in item.iter_markers("exhaustive"))
+    return not (
+        is_marked or getattr(item.cls, "is_emulated", False) or simulated_arch(getattr(item.cls, "backend", None))
+    )

@@ -22,14 +22,19 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-18}
 
 
-def device_for(backend):
+def simulated_arch(backend):
+    """None if the backend's own device is here."""
     arch, is_here = {
         "skinny": ("sm_90", ON_HOPPER or ON_BLACKWELL),
         "hopper": ("sm_90", ON_HOPPER),
         "blackwell": ("sm_100", ON_BLACKWELL),
         "triton": ("gfx942", ON_GPU),
     }.get(backend, (None, True))
-    return contextlib.nullcontext() if is_here else pg.testing.simulate(arch)
+    return None if is_here else arch
+
+
+def device_for(backend):
+    return pg.testing.simulate(arch) if (arch := simulated_arch(backend)) else contextlib.nullcontext()
 
 
 def emulator_for(backend, **options):
@@ -100,9 +105,12 @@ def _add_subclass(tests, name, **attributes):
 
 
 def also_emulated(tests):
-    """Adds a subclass of the test class `tests` that runs its backend's compiled PTX in the emulator."""
-    pytest.mark.sampled(one_in=8)(_add_subclass(tests, f"Emulated{tests.__name__}", is_emulated=True))
-    return tests
+    """Adds a subclass of the test class `tests` that runs its backend's compiled PTX in the emulator.
+
+    Both are slow without a GPU, so default_list.txt chooses among their tests.
+    """
+    _add_subclass(tests, f"Emulated{tests.__name__}", is_emulated=True)
+    return pytest.mark.exhaustive(tests)
 
 
 def on_every_backend(contract):
@@ -111,8 +119,6 @@ def on_every_backend(contract):
         tests = _add_subclass(contract, f"{backend.title()}{contract.__name__}Test", backend=backend)
         if backend in ("hopper", "skinny", "blackwell"):
             also_emulated(tests)
-        if backend in ("hopper", "skinny"):
-            pytest.mark.sampled(one_in=2)(tests)
     contract.__test__ = False
     return contract
 

@@ -17,7 +17,7 @@ _SUITES = (
 )
 
 
-@pytest.mark.sampled(one_in=14)
+@pytest.mark.exhaustive
 @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
 class OnBlackwell:
     __test__ = False

@@ -22,7 +22,7 @@ EXPERTS = 5
 PATTERNS = int(os.environ.get("PALLAS_GEMM_TEST_PATTERNS", 1000))
 
 
-@pytest.mark.sampled(one_in=8)
+@pytest.mark.exhaustive
 @on_every_backend
 class RandomProducts(test_quantized.QuantizedTest):
     backends = ("xla", "hopper", "skinny", "blackwell", "triton", "ffi")

@@ -11,26 +11,26 @@ class OnTriton:
     backend = "triton"
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.exhaustive
 class DenseTest(OnTriton, test_dense.Dense):
     pass
 
 
-@pytest.mark.sampled(one_in=2)
+@pytest.mark.exhaustive
 class GroupedTest(OnTriton, test_grouped.Grouped):
     pass
 
 
-@pytest.mark.sampled(one_in=2)
+@pytest.mark.exhaustive
 class EpilogueTest(OnTriton, test_epilogue.Epilogue):
     pass
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.exhaustive
 class QuantizedTest(OnTriton, test_quantized.Quantized):
     pass
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.exhaustive
 class PointwiseTest(OnTriton, test_pointwise.Pointwise):
     pass

@@ -1,5 +1,7 @@
 """The tcgen05 instructions, from the bits of their descriptors."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -123,15 +125,20 @@ def _commit(warp, instruction):
         _enqueue(warp, lambda block=block: block.barrier(address).update(arrivals=1))
 
 
-def _places(warp, instruction, address, count):
+@functools.cache
+def _shape(name, count):
     """For each register and thread, its lane and column [9.7.16.2.3.1]."""
     register, thread = np.ix_(np.arange(count), np.arange(32))
-    if "32x32b" in instruction.parts:
-        lanes, columns = thread + 0 * register, register + 0 * thread
-    else:
-        require("16x256b" in instruction.parts, "this shape is not modelled")
-        lanes, columns = thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
-    address = warp.scalar_address(address)
+    if name == "32x32b":
+        return thread + 0 * register, register + 0 * thread
+    return thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
+
+
+def _places(warp, instruction, address, count):
+    instruction.allow(
+        "ld", "st", "sync", "aligned", "32x32b", "16x256b", "b32", *(f"x{2**power}" for power in range(8))
+    )
+    (lanes, columns), address = _shape(instruction.parts[4], count), warp.scalar_address(address)
     lanes = lanes + (address >> 16)
     require((lanes // 32 == warp.index % 4).all() or warp.launch.lenient, "a warp reaches another warp's lanes")
     return _columns(warp.block, address, columns.max() + 1), (lanes % 32 + warp.index % 4 * 32, columns)

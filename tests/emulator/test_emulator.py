@@ -79,7 +79,7 @@ def in_atoms(scales):
     return scales.reshape(count, 4, 32, words, 4).transpose(0, 3, 2, 1, 4).reshape(count, words, 32, 16)
 
 
-@pytest.mark.sampled(one_in=4)
+@pytest.mark.exhaustive(off_device=True)
 class Tcgen05Test(parameterized.TestCase):
     @parameterized.parameters(
         {"dtype": "bfloat16"},
@@ -140,7 +140,7 @@ def hopper_product(a, b, *, swizzle, transposed, from_registers):
     )(a, b)
 
 
-@pytest.mark.sampled(one_in=4)
+@pytest.mark.exhaustive(off_device=True)
 class WgmmaTest(parameterized.TestCase):
     @parameterized.parameters(
         {"dtype": "float16", "swizzle": 32},

@@ -50,7 +50,7 @@ def _present_wait():
     return " ".join(found[-1] for kind in kinds if (found := [name for name in names if name in kind]))
 
 
-@pytest.mark.sampled(one_in=7)
+@pytest.mark.exhaustive(off_device=True)
 class BarrierTest(parameterized.TestCase):
     def product(self, mainloop, without=None):
         """Returns the waits that the kernel has."""

@@ -45,7 +45,6 @@ class TileTest(ProductTest):
 
 
 @also_emulated
-@pytest.mark.exhaustive
 class HopperTileTest(TileTest):
     backend = "hopper"
 
@@ -64,7 +63,6 @@ class HopperTileTest(TileTest):
 
 
 @also_emulated
-@pytest.mark.exhaustive
 class BlackwellTileTest(TileTest):
     backend = "blackwell"
 

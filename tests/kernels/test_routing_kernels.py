@@ -37,7 +37,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual((compiled.launches, compiled.spilled_bytes), (["custom-call"] * 2, 0))
 
     @parameterized.parameters((32, 128), (4096, 128), (40960, 128), (40960, 512))
-    @pytest.mark.exhaustive
+    @pytest.mark.exhaustive(off_device=True)
     def test_launches_and_memory_of_the_block(self, tokens, experts):
         weights = shaped(experts, 2048, 1536), shaped(experts, 768, 2048)
         choices = shaped(tokens, 8, dtype=jnp.int32), shaped(tokens, 8, dtype=F32)

@@ -32,13 +32,13 @@ class ConfigTest(QuantizedTest):
     backend = "triton"
 
     @parameterized.product(name=[*CONFIGS], kinds=[("bfloat16",) * 2, BLOCKWISE, ("float16", "nvfp4")])
-    @pytest.mark.sampled(one_in=4)
+    @pytest.mark.exhaustive
     def test_grouped(self, name, kinds):
         x, w = self.operand(kinds[0], 333, 288), self.operand(kinds[1], 3, 264, 288)
         self.check_grouped(x, w, [201, 3, 126], config=CONFIGS[name])
 
     @parameterized.parameters(False, True)
-    @pytest.mark.sampled(one_in=2)
+    @pytest.mark.exhaustive
     def test_swapped_and_gated(self, transpose_out):
         x, w, bias = self.random(2, 70, 72), self.random(2, 72, 272), self.random(272)
         options = {"epilogue": pg.swiglu("interleaved"), "transpose_out": transpose_out, "config": CONFIGS["swapped"]}
@@ -84,7 +84,7 @@ class TypesTest(QuantizedTest):
     @parameterized.parameters(
         (F32, "bfloat16"), (BF16, "float16"), (F32, "mxfp4"), (F32, "fp8_128x128"), (F32, "float32")
     )
-    @pytest.mark.sampled(one_in=2)
+    @pytest.mark.exhaustive
     def test_highest_precision_keeps_all_of_float32(self, dtype, kind):
         x, w = self.rng.standard_normal((20, 160)).astype(dtype), self.operand(kind, 72, 160)
         result = self.matmul(x, w, transpose_rhs=True, precision="highest")

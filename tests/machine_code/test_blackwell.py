@@ -52,7 +52,7 @@ def compile_prepared(prepares):
     return absent_gpu.compile_for(100, product, stored("mxfp4", 16, 2880), w, shaped(8, dtype=jnp.int32))
 
 
-@pytest.mark.sampled(one_in=6)
+@pytest.mark.exhaustive(off_device=True)
 @unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
 class MachineCodeTest(parameterized.TestCase):
     def check(self, compile, capability, *args, instructions):

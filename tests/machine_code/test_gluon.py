@@ -101,12 +101,12 @@ class MachineCodeTest(parameterized.TestCase):
         self.check_roles(arch, None, transpose_rhs)
 
     @parameterized.product(name=["small", "more_for_a", "more_for_b"], transpose_rhs=[False, True])
-    @pytest.mark.exhaustive
+    @pytest.mark.exhaustive(off_device=True)
     def test_other_warp_counts(self, name, transpose_rhs):
         self.check_roles("gfx1250", CONFIGS[name], transpose_rhs)
 
     @parameterized.parameters("gfx1250", "gfx942", "gfx950", "sm_90")
-    @pytest.mark.exhaustive
+    @pytest.mark.exhaustive(off_device=True)
     def test_every_candidate_fits(self, arch):
         with chosen_for(arch), mock.patch.object(gluon, "default_config", wraps=gluon.default_config) as default:
             pg.explain(functools.partial(pg.matmul, backend="gluon"), *OPERANDS)

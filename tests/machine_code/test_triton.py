@@ -129,7 +129,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.check(arch, instruction, *grouped(kinds, m, 5760, 2880))
 
     @parameterized.product(arch=ARCHS, dtype=[BF16, F32])
-    @pytest.mark.sampled(one_in=6)
+    @pytest.mark.exhaustive(off_device=True)
     def test_weight_gradient(self, arch, dtype):
         def gradient(x, dy, sizes, ids):
             product = functools.partial(pg.grouped_matmul, x, groups=pg.Groups.from_sizes(sizes, ids), backend="triton")
@@ -145,7 +145,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.check("gfx942", "v_mfma", *grouped(("bfloat16",) * 2, 16, 16, 32, epilogue=epilogue))
 
     @parameterized.product(arch=ARCHS, seed=list(range(8)))
-    @pytest.mark.exhaustive
+    @pytest.mark.exhaustive(off_device=True)
     def test_random_defaults_fit_the_device(self, arch, seed):
         rng = np.random.default_rng([seed, ARCHS.index(arch)])
         m, n, k = (int(rng.choice(sizes)) for sizes in ([16, 500, 8192, 8192], [4096, 2880, 1002], [4096, 2880, 1001]))

@@ -43,7 +43,9 @@ _IN_EVERY_RUN = {("tokens_and_width", "auto"), ("tokens", "explicit")}
 @pytest.mark.parametrize(
     ("check", "kind"),
     [
-        pytest.param(check, kind, marks=() if (check, kind) in _IN_EVERY_RUN else pytest.mark.exhaustive)
+        pytest.param(
+            check, kind, marks=() if (check, kind) in _IN_EVERY_RUN else pytest.mark.exhaustive(off_device=True)
+        )
         for check in ("tokens", "tokens_and_width", "experts", "quantized")
         for kind in ("auto", "explicit", "mixed")
     ],

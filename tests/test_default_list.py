@@ -1,0 +1,30 @@
+"""An entry of the default list that names no test would silently take a kernel out of every run."""
+
+import importlib
+import unittest
+
+from absl.testing import parameterized
+
+from tests import default_list
+
+
+def cases(entry):
+    tests = getattr(importlib.import_module(entry.module), entry.tests)
+    return [method for method in unittest.defaultTestLoader.getTestCaseNames(tests) if entry.names(tests, method)]
+
+
+class DefaultListTest(parameterized.TestCase):
+    def test_every_entry_names_a_test(self):
+        self.assertNotEmpty(default_list.entries())
+        self.assertEmpty([entry for entry in default_list.entries() if not cases(entry)])
+
+    @parameterized.parameters(
+        ("test_types_and_layouts", 6),
+        ("test_types_and_layouts dtype=float16", 2),  # Not bfloat16 too.
+        ("test_types_and_layouts float16 transpose_rhs=True", 1),
+        ("test_types_and_layouts float64", 0),
+        ("test_types", 0),
+    )
+    def test_terms_narrow_an_entry(self, line, count):
+        [entry] = default_list.parse(f"contract/test_dense.py XlaDenseTest\n  {line}  # A comment.")
+        self.assertLen(cases(entry), count)
