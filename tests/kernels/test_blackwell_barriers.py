@@ -16,30 +16,30 @@ from tests.harness import BF16
 _CONFIG = BlackwellConfig(tile_m=16, row_step=16, out_width=16, stages=2, accumulator_stages=1)
 _FORMATS = {"plain": (None, None), "blockwise": ("fp8_1x128", "fp8_128x128"), "block_scaled": ("mxfp8", "mxfp8")}
 
-# A wait is named by its role and the ring's method that calls it.
-_ROLES = ("deal", "load", "lead", "follow", "_feed", "_finish")
-_CALLERS = ("push", "close", "pop", "load", "feed", "_issue_tile", "_relay_tile", "with_sums", "with_stage")
+# A wait is named by its role, the step of that role, and the ring's method that calls it.
+_ROLES = ("deal", "load", "_lead", "_follow", "_transform", "_finish")
+_CALLERS = ("push", "for_each_tile", "load_stage", "transform", "acquire", "relay", "with_accumulator", "with_stage")
 _WAITS = {
     "plain": [
         "deal push wait_until_empty",
-        "deal close drain",
-        *(f"{role} pop wait_until_full" for role in ("load", "lead", "follow", "_finish")),
-        "load load wait_until_empty",
-        "load load drain",
-        "lead _issue_tile wait_until_empty",
-        "lead _issue_tile wait_until_full",
-        "lead _issue_tile",
-        "lead drain",
-        "follow _relay_tile wait_until_full",
-        "_finish with_sums wait_until_full",
+        "deal drain",
+        *(f"{role} for_each_tile wait_until_full" for role in ("load", "_lead", "_follow", "_finish")),
+        "load load_stage wait_until_empty",
+        "load drain",
+        "_lead acquire wait_until_empty",
+        "_lead acquire wait_until_full",
+        "_lead acquire",
+        "_lead drain",
+        "_follow relay wait_until_full",
+        "_finish with_accumulator wait_until_full",
     ],
     "blockwise": ["_finish with_stage wait_until_full"],
     "block_scaled": [
-        "_feed pop wait_until_full",
-        "_feed feed wait_until_empty",
-        "_feed feed wait_until_full",
-        "_feed drain",
-        "lead _issue_tile wait_until_full",
+        "_transform for_each_tile wait_until_full",
+        "_transform transform wait_until_empty",
+        "_transform transform wait_until_full",
+        "_transform drain",
+        "_lead acquire wait_until_full",
     ],
 }
 

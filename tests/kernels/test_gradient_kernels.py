@@ -15,8 +15,9 @@ import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.loaders import factors
 from pallas_gemm._backends.mosaic.sm90 import heuristics
 from pallas_gemm._backends.mosaic.sm90 import kernel as hopper_kernel
-from pallas_gemm._backends.mosaic.sm100 import gradient_kernel as blackwell_kernel
-from pallas_gemm._backends.mosaic.sm100 import gradient_plan, limits
+from pallas_gemm._backends.mosaic.sm100 import heuristics as blackwell_heuristics
+from pallas_gemm._backends.mosaic.sm100 import kernel as blackwell_kernel
+from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
 from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
 from pallas_gemm._core.problem import WeightGradient
 from tests import absent_gpu, oracle
@@ -74,8 +75,12 @@ class BlackwellTileTest(TileTest):
     )
     @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
     def test_tile(self, dtype, out_dtype, config):
-        run = jax.jit(blackwell_kernel.run, static_argnums=(0, 2))
-        self.check(run, gradient_plan.for_blackwell, described(296, 200, dtype, out_dtype), current_device(), **config)
+        @functools.partial(jax.jit, static_argnums=(0, 2))
+        def run(mainloop, arrays, device):
+            return blackwell_kernel.run(blackwell_plan.Plan.of(mainloop), arrays, device)[0]
+
+        problem = described(296, 200, dtype, out_dtype)
+        self.check(run, blackwell_heuristics.for_weight_gradient, problem, current_device(), **config)
 
 
 def _compile(capability, experts, m, k, n, has_ids):
@@ -155,4 +160,5 @@ class DefaultsTest(parameterized.TestCase):
         for experts, m, p, q in np.exp2(rng.uniform(0, [9, 20, 14, 14], (200, 4))).astype(int).tolist():
             problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m)
             self.assertIsNone(heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_90"]).fault(), problem)
-            self.assertIsNone(limits.fault(gradient_plan.for_blackwell(problem, SIMULATED_DEVICES["sm_100"])), problem)
+            on_blackwell = blackwell_heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_100"])
+            self.assertIsNone(blackwell_plan.fault(on_blackwell), problem)

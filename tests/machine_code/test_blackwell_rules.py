@@ -11,7 +11,9 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.mosaic.sm100 import backend, heuristics, limits
+from pallas_gemm._backends.mosaic.sm100 import backend, heuristics
+from pallas_gemm._backends.mosaic.sm100.mainloops import mainloop_for
+from pallas_gemm._backends.mosaic.sm100.plan import Plan
 from pallas_gemm._core.device import SIMULATED_DEVICES
 from pallas_gemm._core.problem import Problem
 from pallas_gemm.configs import BlackwellConfig
@@ -71,6 +73,10 @@ def decoded(m, x_dtype, w_dtype):
     return Problem(batch=1, m=m, n=4096, k=4096, experts=8, groups=8, transpose_rhs=False, transpose_out=False, **types)
 
 
+def resolved(problem, config):
+    return Plan.of(mainloop_for(problem)(problem, config)).mainloop.config
+
+
 class RoundingTest(parameterized.TestCase):
     fault = staticmethod(functools.partial(backend.config_fault, device=SIMULATED_DEVICES["sm_100"]))
 
@@ -88,7 +94,7 @@ class RoundingTest(parameterized.TestCase):
             fields = {"tile_m": tile_m, "mma_n": mma_n, "tile_k": tile_k, "stages": stages, "row_step": row_step}
             config = BlackwellConfig(**fields, out_width=16, out_stages=1)
             if self.fault(problem, config) is None:
-                legal, count = limits.legal(problem, config), count + 1
+                legal, count = resolved(problem, config), count + 1
                 self.assertIsNone(self.fault(problem, legal))
                 self.assert_legal(legal)
                 self.assertLessEqual(abs(legal.tile_m - tile_m), 16)
@@ -96,7 +102,7 @@ class RoundingTest(parameterized.TestCase):
 
     def test_only_the_widths_change_where_there_is_room(self):
         config = BlackwellConfig(tile_m=48, row_step=16, out_width=16, stages=3)
-        legal = limits.legal(decoded(999, F32, F32), config)
+        legal = resolved(decoded(999, F32, F32), config)
         self.assertEqual(legal, dataclasses.replace(config, tile_m=64, row_step=32))
 
     @parameterized.parameters(8, 100, 300)

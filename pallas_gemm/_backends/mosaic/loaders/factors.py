@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.ops import tma
+from pallas_gemm._backends.mosaic.ops.launch import cta_rank
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH, Cursor, Spans
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
@@ -43,7 +44,7 @@ class FactorLoader:
     columns: int
     dtype: np.dtype
     multicast: int = 1
-    skipped: Scalar = 0  # So many of the tile's columns are another CTA's.
+    is_paired: bool = False  # Two CTAs then have the same tile, and each loads its own `columns` of it.
 
     @property
     def stage(self) -> tma.Rows:
@@ -59,11 +60,12 @@ class FactorLoader:
     def boxes(self, refs: Arrays, tile: Tile, step: Cursor, buffer: Ref, slot: Scalar) -> list[tma.Box]:
         """A short stage is zeros, and then its rows. TMA reads no others, so no NaN in them can reach a sum."""
         source, first = (refs.x, tile.row) if self.factor == "x" else (refs.w[0], tile.column)
+        first += (cta_rank() & 1) * self.columns if self.is_paired else 0
         rows, spare = jnp.minimum(step.remaining, DEPTH), len(refs.groups.rows) - step.span
         start, view = tma.short_box(source, step.end - step.remaining, rows, DEPTH, spare)
         return [
-            tma.Box(
-                source, (*start, first + self.skipped + at), len(start) - 1, DEPTH, buffer, slot * self.columns + at
-            )._replace(multicast=self.multicast, view=view)
+            tma.Box(source, (*start, first + at), len(start) - 1, DEPTH, buffer, slot * self.columns + at)._replace(
+                multicast=self.multicast, view=view
+            )
             for at in range(0, self.columns, BOX_COLUMNS)
         ]

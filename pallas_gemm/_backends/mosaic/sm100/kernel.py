@@ -1,174 +1,225 @@
 """The SM100 kernel: persistent, with roles that meet only through rings.
 
-A scheduler warp deals tiles. A load warp streams each tile's stages by TMA. An MMA warp multiplies them
-into tensor memory, and epilogue warpgroups drain one slot of sums while the next fills. For block-scaled or
-decoded weights, feeder warpgroups stand between the loads and the products.
+A scheduler warp deals tiles. A load warp streams each tile's stages by TMA. An MMA warp multiplies them into TMEM,
+and epilogue warps drain one accumulator while the next fills. Some mainloops have transform warps before the MMAs.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_gemm._backends.mosaic.ops import launch, tma, weight_scales
-from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps
+from pallas_gemm._backends.mosaic.epilogue.stores import StagedStore
+from pallas_gemm._backends.mosaic.ops import launch, sync, tma
+from pallas_gemm._backends.mosaic.ops.fragments import Layout
+from pallas_gemm._backends.mosaic.ops.scratch import mbarriers, shared_memory
+from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, tensor_memory
+from pallas_gemm._backends.mosaic.ops.tcgen05.barriers import Cluster, meet, meeting_place, ordered_barriers
+from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Target
+from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue, cluster_count
-from pallas_gemm._backends.mosaic.sm100.feeders import ScaleFeeder, WeightFeeder
-from pallas_gemm._backends.mosaic.sm100.finisher import Finisher, store_for
-from pallas_gemm._backends.mosaic.sm100.pipeline import Barriers, Pipeline, Position
+from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
+from pallas_gemm._backends.mosaic.sm100.mainloops.base import Mainloop, Work
+from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Position
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
-from pallas_gemm._backends.mosaic.sm100.promotion import Promotion
-from pallas_gemm._backends.mosaic.sm100.stages import Stages, Strips, box_count
-from pallas_gemm._backends.mosaic.sm100.tensor_core import Memory
+from pallas_gemm._backends.mosaic.types import Barriers
+from pallas_gemm._backends.operands import gate_and_up_are_interleaved
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Schedule, Tile, quotient
+from pallas_gemm._core.schedule import Tile, quotient
+from pallas_gemm._core.types import Ref
+
+_HELPERS = 3  # They are the load, MMA and scheduler warps.
+_DEINTERLEAVED = Layout(16, 64, tiles=(0, 8), columns=LANES)
+
+type _Counts = tuple[
+    jax.Array, jax.Array
+]  # An epilogue warpgroup has passed so many accumulators, and so many fragments.
 
 
 class _Scratch(NamedTuple):
-    memory: Memory
-    strips: Strips
-    out: Any
-    barriers: Barriers
+    stages: list[Ref]
+    accumulators: Ref
+    transformed: list[Ref]
+    fragments: list[Ref]  # Each output has a ring of them for each epilogue warpgroup.
+    pipeline: Pipeline
+    meeting: Barriers | None
     tiles: TileQueue
 
 
-def run(plan: Plan, arrays: Arrays, device: Device) -> jax.Array:
-    """`arrays` come from `scale_layout.prepared`."""
-    schedule, consumers = plan.schedule(fills=arrays.fill is not None), plan.rings.finishers + plan.rings.feeders
-    clusters = cluster_count(schedule, plan.cluster_size, device)
+def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
+    """`arrays` come from `Mainloop.prepared`. It returns the problem's outputs."""
+    mainloop, warpgroups = plan.mainloop, plan.mainloop.epilogue_warpgroups + plan.mainloop.transform.warpgroups
+    schedule = dataclasses.replace(mainloop.schedule, fills=arrays.fill is not None)
+    clusters = cluster_count(schedule, mainloop.cluster_size, device)
 
-    def body(refs: Arrays, out: Any, scratch: _Scratch) -> None:
-        pipeline = Pipeline(plan.rings, plan.products, scratch.barriers, scratch.memory)
-        block = _Block(plan, schedule, clusters, refs, out, scratch, pipeline)
-        pipeline.run(block.consume, [block.load, block.issue, block.deal])
+    def body(refs: Arrays, outputs: list[Ref], scratch: _Scratch) -> None:
+        cta = _Cta(
+            mainloop, refs, outputs, scratch, Scheduler(schedule, clusters, scratch.tiles, mainloop.k_ranges(refs))
+        )
+        meet(scratch.meeting)
+        launch.run_roles(cta.run_warpgroup, warpgroups, [cta.load, cta.multiply, cta.deal], mainloop.helper_registers)
+        if mainloop.config.pair:
+            meet(scratch.meeting)
 
     return launch.launch(
         body,
         arrays,
-        out=plan.problem.out,
-        scratch=functools.partial(_scratch, plan),
+        out=[output.type for output in mainloop.problem.outputs],
+        scratch=functools.partial(_scratch, plan, warpgroups),
         clusters=clusters,
-        cluster_size=plan.cluster_size,
-        threads=consumers + (3 if device.simulated else 1),
-        name="pallas_gemm_blackwell",
+        cluster_size=mainloop.cluster_size,
+        threads=warpgroups + (_HELPERS if device.simulated else 1),
+        name=mainloop.kernel_name,
         simulated=device.simulated,
     )
 
 
-def _scratch(plan: Plan) -> _Scratch:
-    rings, problem = plan.rings, plan.problem
-    out_tile = plan.fragment[::-1] if problem.transpose_out else plan.fragment
+def _scratch(plan: Plan, warpgroups: int) -> _Scratch:
+    mainloop, columns = plan.mainloop, plan.accumulators * plan.mainloop.accumulator_columns
+    rings, fragment = (
+        (mainloop.epilogue_warpgroups, mainloop.config.out_stages),
+        (mainloop.fragment_rows, mainloop.layout.columns),
+    )
     return _Scratch(
-        memory=Memory.scratch(plan.products, rings),
-        strips=Strips.scratch(plan),
-        out=plgpu.SMEM((rings.finishers, plan.config.out_stages, *out_tile), problem.out_dtype),
-        barriers=Barriers.scratch(rings, box_count(plan)),
-        tiles=TileQueue.scratch(readers=rings.finishers + rings.feeders + 2),
+        stages=[loader.stage.scratch(plan.stages) for loader in mainloop.loaders()],
+        accumulators=tensor_memory(columns, mainloop.cta_group, tma.Rows(LANES, columns, np.dtype(np.float32))),
+        transformed=mainloop.transform_scratch(),
+        fragments=[
+            shared_memory(rings + (fragment[::-1] if output.is_transposed else fragment), output.dtype)
+            for output in mainloop.problem.outputs
+        ],
+        pipeline=_pipeline(plan),
+        meeting=meeting_place(warpgroups + _HELPERS),
+        tiles=TileQueue.scratch(readers=warpgroups + _HELPERS - 1),
+    )
+
+
+def _pipeline(plan: Plan) -> Pipeline:
+    mainloop, ctas, size = plan.mainloop, plan.mainloop.cta_group, plan.mainloop.cluster_size
+    warpgroups, slots, *_ = mainloop.transform
+    return Pipeline(
+        Cluster(size, ctas),
+        stages=Ring(
+            mbarriers(plan.stages, sync.arrivals_of(sum(loader.copies for loader in mainloop.loaders()))),
+            ordered_barriers(plan.stages, singles=size // ctas, warpgroups=mainloop.stage_readers * size),
+        ),
+        accumulators=Ring(
+            ordered_barriers(plan.accumulators, singles=1),
+            ordered_barriers(plan.accumulators, warpgroups=mainloop.epilogue_warpgroups * ctas),
+        ),
+        transformed=Ring(ordered_barriers(slots, warpgroups=warpgroups * ctas), ordered_barriers(slots, singles=1))
+        if slots
+        else None,
+        peer_full=ordered_barriers(plan.stages, singles=1) if ctas > 1 and not slots else None,
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
-    plan: Plan
-    schedule: Schedule
-    clusters: int
+class _Cta:
+    mainloop: Mainloop
     refs: Arrays
-    out: Any
+    outputs: list[Ref]
     scratch: _Scratch
-    pipeline: Pipeline
+    scheduler: Scheduler
+
+    def _work(self, tile: Tile) -> Work:
+        return Work(self.refs, tile, self.scratch.pipeline, self.scratch.stages, self.scratch.transformed)
 
     def deal(self) -> None:
-        """Both blocks of a pair work out the same tiles."""
-        self._scheduler.deal(quotient(launch.cta_rank(), self.plan.ctas), self.refs.groups)
-
-    @property
-    def _scheduler(self) -> Scheduler:
-        return Scheduler(self.schedule, self.clusters, self.scratch.tiles, EqualSteps(self.plan.steps))
-
-    def _for_each[C](
-        self,
-        product: Callable[[Stages, C], C],
-        carry: C,
-        *,
-        as_warp: bool,
-        fill: Callable[[Stages, C], C] = lambda stages, carry: carry,
-    ) -> C:
-        def on_stages(visit: Callable[[Stages, C], C]) -> Callable[[Tile, C], C]:
-            return lambda tile, carry: visit(
-                Stages(self.plan, self.refs, self.pipeline, self.scratch.strips, tile), carry
-            )
-
-        return self._scheduler.for_each_product(on_stages(product), carry, as_warp=as_warp, fill=on_stages(fill))
+        """Both CTAs of a pair work out the same tiles."""
+        self.scheduler.deal(quotient(launch.cta_rank(), self.mainloop.cta_group), self.refs.groups)
 
     def load(self) -> None:
-        plan, ring = self.plan, self.scratch.barriers.stages
+        ring, loaders = self.scratch.pipeline.stages, self.mainloop.loaders()
 
-        def load_tile(stages: Stages, position: Any) -> Any:
-            def with_height(height: int) -> Any:
-                def start_loads(step: Any, slot: Any) -> None:
-                    tma.load(stages.boxes(height, slot, step), ring.full, slot)
+        def load_tile(tile: Tile, position: jax.Array) -> jax.Array:
+            def load_stage(_: jax.Array, step: Any, position: jax.Array) -> jax.Array:
+                slot, pairs = ring.slot(position), zip(loaders, self.scratch.stages, strict=True)
+                ring.wait_until_empty(slot, position)
+                boxes = [box for loader, buffer in pairs for box in loader.boxes(self.refs, tile, step, buffer, slot)]
+                tma.load(boxes, ring.full, slot)
+                return position + 1
 
-                return self.pipeline.load(position, plan.steps, start_loads)
+            for loader in loaders:
+                loader.start(self.refs, tile)
+            return self.scheduler.k_ranges.walk(tile, load_stage, position)
 
-            if plan.mainloop == "decoding" and plan.problem.w_format:
-                for w, line in stages.weight_runs():
-                    weight_scales.prefetch(w, stages.tile.expert, line, plan.w_run)
-            branches = [functools.partial(with_height, height) for height in self.schedule.heights]
-            return lax.switch(self.schedule.height_index(stages.tile), branches)
+        ring.drain(self.scheduler.for_each_product(load_tile, jnp.int32(0), as_warp=True))
 
-        ring.drain(self._for_each(load_tile, jnp.int32(0), as_warp=True))
-
-    def _width(self, tile: Tile) -> Any:
-        """Of one instruction. Unlike a box of TMA, it need not be a constant."""
-        if not self.plan.config.swap:
-            return self.plan.mma_n
-        index, width = self.schedule.height_index(tile), jnp.int32(0)
-        for at, height in enumerate(self.schedule.heights):
-            width = jnp.where(index >= at, height // self.plan.products.pieces, width)
-        return width
-
-    def issue(self) -> None:
-        def for_each(visit: Callable[[Any, Any, Position], Position]) -> Position:
-            def product(stages: Stages, position: Position) -> Position:
-                return visit(self.plan.steps, self._width(stages.tile), position)
-
-            return self._for_each(product, Position.start(), as_warp=True)
-
-        self.pipeline.issue(for_each)
-
-    def consume(self, consumer: Any) -> None:
-        finishers = self.plan.rings.finishers
-        if self.plan.rings.feeders:
-            lax.cond(consumer < finishers, lambda: self._finish(consumer), lambda: self._feed(consumer - finishers))
+    def multiply(self) -> None:
+        if self.mainloop.config.pair:
+            lax.cond(self.mainloop.place_in_pair() == 0, self._lead, self._follow)
         else:
-            self._finish(consumer)
+            self._lead()
 
-    def _feed(self, index: Any) -> None:
-        def feed_tile(stages: Stages, position: Any) -> Any:
-            feeder = (WeightFeeder if self.plan.mainloop == "decoding" else ScaleFeeder)(stages, index)
-            return self.pipeline.feed(position, self.plan.steps, feeder.write, feeder.start())
+    def _lead(self) -> None:
+        mainloop, pipeline = self.mainloop, self.scratch.pipeline
 
-        assert self.scratch.barriers.fed is not None
-        self.scratch.barriers.fed.drain(self._for_each(feed_tile, jnp.int32(0), as_warp=False))
+        def multiply_tile(tile: Tile, position: Position) -> Position:
+            n = mainloop.mma_n_of(tile)
 
-    def _finish(self, index: Any) -> None:
-        store = store_for(self.plan, self.refs, self.out, self.scratch.out, index)
+            def step(index: jax.Array, position: Position) -> Position:
+                earlier, is_last = mainloop.place_in_accumulator(index, tile.steps)
+                slots = pipeline.acquire(position, is_first=earlier == 0)
+                column = slots.accumulator * mainloop.accumulator_columns
+                mainloop.step(self._work(tile), slots, Target(self.scratch.accumulators, column, n, earlier))
+                return pipeline.commit(position, slots, is_last)
 
-        def product(stages: Stages, counts: tuple[Any, Any]) -> tuple[Any, Any]:
-            (position, stored), finisher = counts, Finisher(stages, store)
-            writer = Promotion(finisher) if self.plan.rings.promotes else finisher
-            return writer.write_sums(position, stored), stored + finisher.turns
+            return launch.plain_loop(tile.steps, step, position)
 
-        def fill(stages: Stages, counts: tuple[Any, Any]) -> tuple[Any, Any]:
-            (position, stored), finisher = counts, Finisher(stages, store)
-            finisher.write_fill(stored)
-            return position, stored + finisher.turns
+        end = self.scheduler.for_each_product(multiply_tile, Position(jnp.int32(0), jnp.int32(0)), as_warp=True)
+        pipeline.accumulators.drain(end.accumulator)
 
-        self._for_each(product, (jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill)
-        store.drain()
+    def _follow(self) -> None:
+        relay = self.scratch.pipeline.relay
+        self.scheduler.for_each_product(lambda tile, at: relay(at, tile.steps), jnp.int32(0), as_warp=True)
+
+    def run_warpgroup(self, index: jax.Array) -> None:
+        count, ring = self.mainloop.epilogue_warpgroups, self.scratch.pipeline.transformed
+        if ring:
+            lax.cond(index < count, lambda: self._finish(index), lambda: self._transform(ring, index - count))
+        else:
+            self._finish(index)
+
+    def _transform(self, ring: Ring, index: jax.Array) -> None:
+        def transform_tile(tile: Tile, position: jax.Array) -> jax.Array:
+            return self.mainloop.transform_tile(self._work(tile), index, position)
+
+        ring.drain(self.scheduler.for_each_product(transform_tile, jnp.int32(0), as_warp=False))
+
+    def _finish(self, index: jax.Array) -> None:
+        mainloop, problem = self.mainloop, self.mainloop.problem
+        is_traded = mainloop.config.swap and gate_and_up_are_interleaved(problem, self.refs.w)
+        layout, swizzle = _DEINTERLEAVED if is_traded else mainloop.layout, mainloop.swizzle("out_swizzle")
+        stores = [
+            StagedStore(output, layout, ref, buffers, index, swizzle, slides=False)
+            for output, ref, buffers in zip(problem.outputs, self.outputs, self.scratch.fragments, strict=True)
+        ]
+
+        def finish_tile(tile: Tile, counts: _Counts, has_expert: bool = True) -> _Counts:
+            (position, stored), own = counts, mainloop.own(tile)
+            epilogue = Epilogue(
+                mainloop,
+                self.refs,
+                own,
+                self.scratch.accumulators,
+                stores,
+                stored,
+                index,
+                mainloop.epilogue_warpgroups,
+                mainloop.remainder,
+            )
+            if has_expert:
+                position = mainloop.finish(self._work(tile), epilogue, position)
+            else:
+                epilogue.write_fill()
+            return position, stored + epilogue.turns
+
+        fill = functools.partial(finish_tile, has_expert=False)
+        self.scheduler.for_each_product(finish_tile, (jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill)
+        stores[0].drain()
