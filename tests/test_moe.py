@@ -12,6 +12,7 @@ import pallas_gemm as pg
 from tests import oracle
 from tests.harness import BF16, F16, F32, ON_HOPPER, device_for, shaped
 from tests.moe_oracle import MoeTestCase, assert_near, by_loops, densely, inputs, pulled_back
+from tests.quantized_oracle import random_qarray
 
 ROUNDED_THRICE = 2.0**-7
 
@@ -102,10 +103,17 @@ class ResultTest(MoeTestCase):
         plain = [pg.dequantize(w).mT for w in stored]
         assert_near(result, by_loops(x, *plain, ids, weights, in_numpy, **biases), ROUNDED_THRICE)
 
+    def test_int4_weights_with_zeros_and_int8_activations(self):
+        x, *plain, ids, weights = inputs(hidden=64, width=32)
+        stored = [random_qarray(np.random.default_rng(0), w.mT.shape, "int4_1x32+zeros") for w in plain]
+        result = moe(x, *stored, ids, weights, quantize="int8_1xK", transpose_rhs=True, backend="xla")
+        expected = densely(x, *(pg.dequantize(w).mT for w in stored), ids, weights, rounded=rounded_to("int8_1xK"))
+        assert_near(result, expected, 5e-3)
+
     def test_quantized_activations(self):
         self.check_quantized_activations("fp8_128x128", by_row="fp8_1x128")
 
-    @parameterized.parameters("mxfp8", "mxfp4", "nvfp4")
+    @parameterized.parameters("mxfp8", "mxfp4", "nvfp4", "fp8_1xK", "int4_1x32", "int4_1xK")
     @pytest.mark.exhaustive
     def test_other_formats_of_activations(self, format):
         self.check_quantized_activations(format, by_row=format)

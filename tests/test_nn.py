@@ -1,5 +1,6 @@
 """The Flax layers: their numbers, NNX's transformations, and Orbax."""
 
+import dataclasses
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import pallas_gemm as pg
 from pallas_gemm import nn
 from tests.harness import BF16, F32, ON_GPU
 from tests.moe_oracle import MoeTestCase, assert_near, by_loops, densely
+from tests.quantized_oracle import WITH_ZEROS, format_of
 
 NORMAL = nnx.initializers.normal(0.3)
 X = np.random.default_rng(0).standard_normal((2, 5, 32), np.float32)
@@ -234,7 +236,11 @@ class Block(nnx.Module):
         self.attend = lora((16, 16), rngs, base_module=nn.Linear(32, 32, rngs=rngs))
         self.experts = nn.MoE(32, 32, 4, 2, rngs=rngs)
         for layer in (self.attend.base_module, self.experts) if format else ():
-            layer.quantize(format)
+            layer.quantize(format_of(format))
+        if format in WITH_ZEROS:
+            w_in = self.experts.w_in.get_value()
+            zeros = jax.random.randint(rngs(), w_in.scales.shape, 0, 16, jnp.uint8)
+            self.experts.w_in = nn.Quantized(dataclasses.replace(w_in, zeros=zeros))
 
     def __call__(self, x):
         return x + self.experts(self.attend(x, IDS))
@@ -244,9 +250,10 @@ class WholeModelTest(MoeTestCase):
     def test_scan(self):
         self.check_scan(None)
 
+    @parameterized.parameters("nvfp4", "int4_1x32+zeros")
     @pytest.mark.exhaustive
-    def test_scan_over_quantized_weights(self):
-        self.check_scan("nvfp4")
+    def test_scan_over_quantized_weights(self, format):
+        self.check_scan(format)
 
     def check_scan(self, format):
         stack = built(
@@ -280,15 +287,16 @@ class WholeModelTest(MoeTestCase):
             checkpointer.save(f"{folder}/model", nnx.state(model))
             checkpointer.wait_until_finished()
             restored = nnx.merge(graph, checkpointer.restore(f"{folder}/model", shapes))
-        self.assertEqual(restored.experts.w_in.get_value().format, format)
+        self.assertEqual(restored.experts.w_in.get_value().format, format_of(format))
         for got, saved in zip(*map(jax.tree.leaves, (restored, model)), strict=True):
             self.assertEqual((got.dtype, np.asarray(got).tobytes()), (saved.dtype, np.asarray(saved).tobytes()))
         np.testing.assert_array_equal(call(restored, X), call(model, X))
 
-    def test_orbax(self):
-        self.check_orbax("mxfp4")
+    @parameterized.parameters("mxfp4", "int4_1x32+zeros")
+    def test_orbax(self, format):
+        self.check_orbax(format)
 
-    @parameterized.parameters("fp8_1x128", "fp8_128x128", "mxfp8", "nvfp4")
+    @parameterized.parameters("fp8_1x128", "fp8_128x128", "mxfp8", "nvfp4", "fp8_1xK", "int8_1xK", "int4_1xK")
     @pytest.mark.exhaustive
     def test_orbax_with_other_formats(self, format):
         self.check_orbax(format)

@@ -84,6 +84,11 @@ class TuningTest(parameterized.TestCase):
         self.assertEqual(devices["another"], {KEY: [ENTRY]})
         self.assertLen(devices["cpu cpu cores=1"], 3)
 
+    def test_weights_with_zeros_have_entries_of_their_own(self):
+        self.assertEqual(run("tune", "8,32,64", "--w-format", "int4_1xK", "--w-zeros")[0], 0)
+        [key] = json.loads(self.file.read_text())["devices"]["cpu cpu cores=1"]
+        self.assertIn("w=int4_1xK zeros=True", key)
+
     def test_version_1(self):
         self.file.write_text(version_1())
         self.assertEqual(chosen().config, XlaConfig(tile_m=24))
@@ -179,6 +184,8 @@ class TuningTest(parameterized.TestCase):
         (["2,8,16,32", "--batch", "2"], "--batch is for dense products"),
         (["8,15,32", "--gated"], "even N"),
         (["8,16,40", "--w-format", "mxfp4"], "multiple of 32"),
+        (["8,16,33", "--w-format", "int4_1xK"], "multiple of 2"),
+        (["8,16,32", "--w-format", "int8_1xK", "--w-zeros"], "needs an INT4 --w-format"),
         (["8,16,32", "--w-format", "mxfp4", "--layout", "KN"], "needs the layout NK"),
     )
     def test_bad_arguments(self, arguments, message):

@@ -31,7 +31,9 @@ CONFIGS = {
 class ConfigTest(QuantizedTest):
     backend = "triton"
 
-    @parameterized.product(name=[*CONFIGS], kinds=[("bfloat16",) * 2, BLOCKWISE, ("float16", "nvfp4")])
+    @parameterized.product(
+        name=[*CONFIGS], kinds=[("bfloat16",) * 2, BLOCKWISE, ("float16", "nvfp4"), ("fp8_1xK", "int4_1x32+zeros")]
+    )
     @pytest.mark.exhaustive
     def test_grouped(self, name, kinds):
         x, w = self.operand(kinds[0], 333, 288), self.operand(kinds[1], 3, 264, 288)

@@ -13,18 +13,21 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm import _dispatch
 from pallas_gemm._backends import triton
+from tests.contract.test_quantized import BLOCKWISE, FP8_FORMATS
 from tests.harness import BF16, F32, shaped, stored
 from tests.kernels.test_pointwise import FUNCTIONS
 from tests.quantized_oracle import KINDS, fitting_k
 from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, device_named
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
-BLOCKWISE = ("fp8_1x128", "fp8_128x128")
 PAIRINGS = [
     *[("bfloat16", "bfloat16")] * 4,
     *[("bfloat16", format) for format in KINDS],
     *[("float32", kind) for kind in ("float32", "bfloat16", "mxfp4")],
     BLOCKWISE,
+    ("fp8_1xK", "fp8_1xK"),
+    ("fp8_1x128", "fp8_1xK"),
+    ("int8_1xK", "int4_1x64+zeros"),
     ("float8_e4m3fn", "float8_e4m3fn"),
     ("float8_e5m2", "float8_e4m3fn"),
     ("nvfp4", "nvfp4"),
@@ -124,9 +127,17 @@ class MachineCodeTest(parameterized.TestCase):
         ("gfx950", ("bfloat16", "nvfp4"), 16384, "v_mfma_f32_32x32x16_bf16"),
         ("gfx950", ("bfloat16", "fp8_128x128"), 4096, "v_mfma_f32_32x32x16_bf16"),
         ("gfx1250", ("bfloat16", "fp8_128x128"), 4096, "v_wmma_f32_16x16x32_bf16"),
+        ("gfx942", ("bfloat16", "int4_1x32+zeros"), 16384, "v_mfma_f32_32x32x8_bf16"),
+        ("sm_80", ("bfloat16", "int8_1xK"), 64, "HMMA.16816.F32.BF16"),
     )
     def test_quantized(self, arch, kinds, m, instruction):
         self.check(arch, instruction, *grouped(kinds, m, 5760, 2880))
+
+    @parameterized.product(x=FP8_FORMATS, w=FP8_FORMATS)
+    def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):
+        build = self.check("sm_90", r"QGMMA\S*E4M3.E4M3", *grouped((x, w), 8192, 4096, 4096, backend="triton"))
+        # Each row of x gets a copy of the scales that it shares.
+        self.assertLen(build.launches, 1 + (x == "fp8_128x128"))
 
     @parameterized.product(arch=ARCHS, dtype=[BF16, F32])
     @pytest.mark.exhaustive(off_device=True)

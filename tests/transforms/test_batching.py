@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from tests.harness import F32, shaped
+from tests.quantized_oracle import random_qarray
 from tests.transform_cases import CASES, IDS, OFFSETS, E, M, N, assert_trees_close, grouped, loss
 
 _ROUTINGS = {
@@ -72,10 +73,10 @@ class BatchingTest(parameterized.TestCase):
 
         assert_trees_close(*(jax.jit(functools.partial(transformed, f))(xs, ws) for f in (case.ours, case.plain)))
 
-    def test_quantized_operands_and_active_groups(self):
+    @parameterized.parameters(("fp8_128x128", "nvfp4"), ("int4_1xK+zeros", "int4_1x32+zeros"))
+    def test_quantized_operands_and_active_groups(self, x_kind, w_kind):
         rng = np.random.default_rng(0)
-        x, w = (rng.standard_normal(shape).astype(F32) for shape in ((2, M, 32), (2, E, N, 32)))
-        args = pg.quantize(x, "fp8_128x128"), pg.quantize(w, "nvfp4"), np.int32([4, 1])
+        args = random_qarray(rng, (2, M, 32), x_kind), random_qarray(rng, (2, E, N, 32), w_kind), np.int32([4, 1])
 
         @jax.jit
         def product(x, w, active):

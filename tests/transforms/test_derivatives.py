@@ -11,6 +11,7 @@ from jax import lax, test_util
 
 import pallas_gemm as pg
 from tests.harness import BF16, F16, F32, shaped
+from tests.quantized_oracle import random_qarray
 from tests.transform_cases import CASES, IDS, OFFSETS, E, K, M, N, assert_trees_close, choices, grouped, loss, routed
 
 
@@ -133,12 +134,20 @@ class DerivativesTest(parameterized.TestCase):
         for unused in (gradients["x"][~live[:, 0]], gradients["w"][1], gradients["bias"][1]):
             np.testing.assert_array_equal(unused, 0)
 
-    @parameterized.parameters(("w", "mxfp4"), ("w", "fp8_128x128"), ("x", "fp8_128x128"), ("x", "nvfp4"))
+    @parameterized.parameters(
+        ("w", "mxfp4"),
+        ("w", "fp8_128x128"),
+        ("w", "int4_1x32+zeros"),
+        ("x", "fp8_128x128"),
+        ("x", "nvfp4"),
+        ("x", "int8_1xK"),
+    )
     def test_quantized_operand_is_a_constant(self, name, format):
         rng = np.random.default_rng(0)
         shapes = {"x": (M, 64), "w": (E, N, 64), "bias": (N,)}
         arrays = {key: (0.2 * rng.standard_normal(shape)).astype(F32) for key, shape in shapes.items()}
-        q = pg.quantize(arrays.pop(name), format)
+        q = jax.tree.map(jnp.asarray, random_qarray(rng, arrays.pop(name).shape, format))
+        arrays = jax.tree.map(lambda array: array / 16, arrays)
 
         def ours(a, q):
             return grouped({**a, name: q}, bias=a["bias"], epilogue=jnp.tanh, transpose_rhs=True)

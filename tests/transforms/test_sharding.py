@@ -16,6 +16,7 @@ from jax.sharding import AxisType
 
 import pallas_gemm as pg
 from tests.harness import BF16, F32
+from tests.quantized_oracle import random_qarray
 from tests.transform_cases import CASES, IDS, E, K, M, N, assert_trees_close, grouped, loss, routed
 
 _HAS_DEVICES = jax.default_backend() == "cpu" and jax.device_count() == 8
@@ -145,11 +146,13 @@ class JitTest(parameterized.TestCase):
         ("explicit", "fp8_128x128", "nvfp4", 256, set()),
         ("auto", "mxfp8", "mxfp4", 256, set()),
         ("explicit", "fp8_1x128", "fp8_128x128", 192, {"all-gather"}),  # The shards would end inside a block.
+        ("auto", "fp8_1xK", "int4_1xK+zeros", 256, set()),
+        ("explicit", "int8_1xK", "int4_1x32+zeros", 256, set()),
+        ("explicit", "int4_1x128+zeros", "fp8_1xK", 256, set()),
     )
     def test_quantized(self, kind, x_format, w_format, n, moves):
         rng, mesh = np.random.default_rng(0), jax.make_mesh((2, 2, 2), tuple("mnk"), _AXIS_TYPES[kind][:1] * 3)
-        x, w = (rng.standard_normal(shape).astype(F32) for shape in ((256, 256), (n, 256)))
-        x, w = pg.quantize(x, x_format), pg.quantize(w, w_format)
+        x, w = random_qarray(rng, (256, 256), x_format), random_qarray(rng, (n, 256), w_format)
 
         def sharded(q, rows):
             return jax.tree.map(lambda leaf: placed(mesh, leaf, P(rows, "k" if leaf.shape[1] > 1 else None)), q)
