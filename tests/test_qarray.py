@@ -1,8 +1,11 @@
 """`QArray` as a container: its checks, its indexing, and its life as a pytree."""
 
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
@@ -90,10 +93,18 @@ class PytreeTest(parameterized.TestCase):
         paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(random((1, 16), kind))]
         self.assertEqual(paths, [".values", ".scales", *others])
 
-    def test_only_int4_has_a_place_for_zeros(self):
-        """Orbax stores the absent leaves too."""
-        places = [len(jax.tree.leaves(random((1, 32), f), lambda a: a is None)) for f in ("mxfp4", "int4_1x32")]
-        self.assertEqual(places, [3, 4])
+    def test_zeros_keep_their_place_when_leaves_become_none(self):
+        for kind, places in (("mxfp4", 3), ("int4_1x32", 3), ("int4_1x32+zeros", 4)):
+            emptied = jax.tree.map(lambda _: None, random((1, 32), kind))
+            self.assertLen(jax.tree.leaves(emptied, lambda leaf: leaf is None), places)
+
+    def test_orbax_does_not_drop_zeros(self):
+        folder = f"{self.enterContext(tempfile.TemporaryDirectory())}/q"
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder, {"q": random((2, 32), "int4_1x32+zeros")})
+            checkpointer.wait_until_finished()
+            with self.assertRaisesRegex(ValueError, "zeros"):
+                checkpointer.restore(folder, {"q": random((2, 32), "int4_1x32")})
 
     def test_leaves_may_be_anything(self):
         q = random((2, 16), "nvfp4")

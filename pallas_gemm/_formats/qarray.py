@@ -12,11 +12,6 @@ import numpy as np
 from pallas_gemm._formats import FORMATS, Format, Side, format_named
 
 _LEAVES = ("values", "scales", "global_scale", "zeros")
-# Stored pytrees have a place for the global scale in every format. Any other side array has one only where it can be.
-_CHILDREN = {
-    name: tuple(dict.fromkeys([*_LEAVES[:3], *(side.name for side in format.sides)]))
-    for name, format in FORMATS.items()
-}
 _LARGEST_ZERO = 16  # GPTQ stores 4 bits of a zero point minus one.
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _PLACEMENTS = (jax.sharding.PartitionSpec, jax.sharding.Sharding)
@@ -51,6 +46,8 @@ class QArray:
 
     def __post_init__(self) -> None:
         format_named("format", self.format)
+        if self.zeros is None:  # Given a None in their place, Orbax would drop stored zeros in silence.
+            del self.__dict__["zeros"]
         leaves = [getattr(self, field) for field in _LEAVES]
         if any(isinstance(leaf, _PLACEMENTS) for leaf in leaves) and all(
             leaf is None or isinstance(leaf, _PLACEMENTS) for leaf in leaves
@@ -65,14 +62,14 @@ class QArray:
         return [(jax.tree_util.GetAttrKey(field), leaf) for field, leaf in _children(self).items()], self.format
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], str]:
-        others = (getattr(self, field) for field in _CHILDREN[self.format][2:])
-        return (self.values, prepared_scales(self) or self.scales, *others), self.format
+        others = (self.__dict__[field] for field in _LEAVES[3:] if field in self.__dict__)
+        return (self.values, prepared_scales(self) or self.scales, self.global_scale, *others), self.format
 
     @classmethod
     def tree_unflatten(cls, format: str, leaves: Any) -> Self:
         # Transformations rebuild pytrees around leaves of every kind, so nothing is checked. Missing ones are None.
         q = object.__new__(cls)
-        q.__dict__.update(zip(_CHILDREN[format], leaves, strict=False), format=format)
+        q.__dict__.update(zip(_LEAVES, leaves, strict=False), format=format)
         if isinstance(q.scales, PreparedScales):
             q.__dict__.update(_prepared=q.scales, scales=q.scales.stored)
         return q
@@ -158,7 +155,7 @@ def prepared_scales(operand: Any) -> PreparedScales | None:
 
 
 def _children(q: QArray) -> dict[str, Any]:
-    return dict(zip(_CHILDREN[q.format], q.tree_flatten()[0], strict=True))
+    return dict(zip(_LEAVES, q.tree_flatten()[0], strict=False))
 
 
 def with_leaves(q: QArray, **leaves: Any) -> QArray:
@@ -170,8 +167,9 @@ def map_leaves(q: Any, of_values: Callable[[Any], Any], of_side: Callable[[Side,
     """A plain array counts as values. Prepared words go the way of their scales."""
     if not isinstance(q, QArray):
         return of_values(q)
-    sides = {s.name: jax.tree.map(functools.partial(of_side, s), _children(q)[s.name]) for s in FORMATS[q.format].sides}
-    return with_leaves(q, values=of_values(q.values), **sides)
+    leaves, sides = _children(q), FORMATS[q.format].sides
+    mapped = {s.name: jax.tree.map(functools.partial(of_side, s), leaves[s.name]) for s in sides if s.name in leaves}
+    return with_leaves(q, values=of_values(q.values), **mapped)
 
 
 def by_row(q: QArray, place: Callable[[Callable[[Any], Any], Any], Any]) -> QArray:
@@ -227,9 +225,9 @@ def check_side(field: str, leaf: Any, shape: tuple[int, ...], format: Format, pr
 
 def _check_zero_points(zeros: Any) -> None:
     """Catches signed zero points that were cast. It reads the array, so only the constructor calls it."""
-    if isinstance(zeros, np.ndarray | jax.Array) and not _is_tracer(zeros):
+    if isinstance(zeros, np.ndarray | jax.Array) and not _is_tracer(zeros) and zeros.size:
         with jax.ensure_compile_time_eval():
-            if (largest := int(zeros.max(initial=0))) > _LARGEST_ZERO:
+            if (largest := jax.device_get(zeros.max())) > _LARGEST_ZERO:
                 raise ValueError(
                     f"zeros: got {largest}, expected 0 to {_LARGEST_ZERO}: unsigned like the codes, and one to a byte"
                 )
