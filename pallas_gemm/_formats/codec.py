@@ -69,9 +69,8 @@ def from_scales_of_rows(array: jax.Array, scales: jax.Array, format: Format) -> 
         padded = jnp.pad(scales, [(0, 0)] * len(leading) + [(0, -rows % format.block_rows), (0, 0)])
         scales = _amax(_split_axis(padded, len(leading), format.block_rows), (-2,)).squeeze(-2)
     of_rows, array = jnp.repeat(scales, format.block_rows, -2)[..., :rows, :], array.astype(jnp.float32)
-    divisor = jnp.where(
-        jnp.isnan(array), array, jnp.repeat(of_rows, format.block_k or k, -1)[..., :k]
-    )  # See `_divide`.
+    divisor = jnp.repeat(of_rows, format.block_k or k, -1)[..., :k]
+    divisor = jnp.where(jnp.isnan(array), array, divisor)  # See `_divide`.
     return QArray(_kept(FP8.encode(array / divisor)), scales, format.name)
 
 
