@@ -134,6 +134,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.check(arch, instruction, *grouped(kinds, m, 5760, 2880))
 
     @parameterized.product(x=FP8_FORMATS, w=FP8_FORMATS)
+    @pytest.mark.exhaustive
     def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):
         build = self.check("sm_90", r"QGMMA\S*E4M3.E4M3", *grouped((x, w), 8192, 4096, 4096, backend="triton"))
         # Each row of x gets a copy of the scales that it shares.
