@@ -9,15 +9,11 @@ import safetensors.numpy
 from absl.testing import parameterized
 
 from tests import quantized_oracle as oracle
+from tests.checkpoint_layouts import LAYOUTS, random_weight
 
-FORMAT_OF_LAYOUT = {
-    "plain": None,
-    "deepseek": "fp8_128x128",
-    "gpt-oss": "mxfp4",
-    "gpt-oss-original": "mxfp4",
-    "modelopt": "nvfp4",
-    "compressed-tensors": "nvfp4",
-}
+
+def prefixed(prefix, tensors):
+    return {prefix + suffix: tensor for suffix, tensor in tensors.items()}
 
 
 def module(rng, layout, prefix, shape):
@@ -25,22 +21,9 @@ def module(rng, layout, prefix, shape):
     if layout == "plain":
         weight = rng.normal(size=shape).astype("bfloat16")
         return {f"{prefix}.weight": weight}, weight.astype(np.float64)
-    q = oracle.random_qarray(rng, shape, FORMAT_OF_LAYOUT[layout])
-    unscaled = oracle.decoded_values(q) * oracle.spread(oracle.decoded_scales(q), shape, q.format)
-    factor = np.float32(rng.uniform(2, 50))
-    if layout == "deepseek":
-        tensors, weight = {".weight": q.values, ".weight_scale_inv": q.scales}, unscaled
-    elif layout == "modelopt":
-        tensors = {".weight": q.values, ".weight_scale": q.scales, ".weight_scale_2": np.array(factor)}
-        tensors[".input_scale"], weight = np.array(3, np.float32), unscaled * factor
-    elif layout == "compressed-tensors":
-        tensors = {".weight_packed": q.values, ".weight_scale": q.scales, ".weight_global_scale": np.array([factor])}
-        tensors[".input_global_scale"], weight = np.array([3], np.float32), unscaled / factor
-    else:
-        mark = "_" if layout == "gpt-oss" else "."
-        tensors = {f"{mark}blocks": q.values.reshape(*shape[:-1], -1, 16), f"{mark}scales": oracle.bits(q.scales)}
-        tensors["_bias"], weight = np.zeros(shape[:-1], np.float32), unscaled
-    return {prefix + suffix: tensor for suffix, tensor in tensors.items()}, weight
+    layout = LAYOUTS[layout] if isinstance(layout, str) else layout
+    weight, unscaled = random_weight(rng, layout.kind, layout.block, shape)
+    return prefixed(prefix, layout.write(weight)), unscaled * weight.factor.astype(np.float64) ** layout.power
 
 
 def gated_experts(rng, layout, count, shape):
@@ -58,6 +41,7 @@ def numbers(loaded):
 
 
 def write_file(folder, tensors, name="model.safetensors", metadata=None):
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     safetensors.numpy.save_file(tensors, folder / name, metadata=metadata or {"format": "pt"})
     return folder / name
 
@@ -77,11 +61,22 @@ def write_json(path, content):
     return path
 
 
+def write_config(folder, quantization_config):
+    return write_json(folder / "config.json", {"quantization_config": quantization_config})
+
+
 class FolderTestCase(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.rng = np.random.default_rng(0)
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+
+    def write(self, layout, shape):
+        """A model whose only module is `m`. Returns its weight."""
+        tensors, weight = module(self.rng, layout, "m", shape)
+        write_file(self.folder, tensors)
+        write_config(self.folder, LAYOUTS[layout].config)
+        return weight
 
     def assert_holds(self, loaded, weight):
         np.testing.assert_allclose(numbers(loaded), weight, rtol=2.0**-23, strict=True)

@@ -1,5 +1,6 @@
 """Checks of `load_weight` that need a process of their own: `python -m tests.checkpoint_processes NAME FOLDER`."""
 
+import collections
 import pathlib
 import re
 import sys
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import pallas_gemm as pg
 from pallas_gemm._checkpoint.tensors import Tensor
 from tests import checkpoint_files as files
+from tests.checkpoint_layouts import LAYOUTS
 
 NAMES = ["e.{}.gate", "e.{}.up"]
 
@@ -35,7 +37,7 @@ def sharding(folder):
             np.testing.assert_array_equal(
                 files.numbers(again), files.numbers(pg.quantize(np.asarray(plain), loaded.format))
             )
-    _only_own_shards_are_read(folder, NamedSharding(mesh, P("a", None, "b")), weights.size)
+    assert loaded.format == "fp8_128x128"
     for spec, message in (
         (P(None, None, ("a", "b")), "sharding: .*boundaries of the 128 x 128 blocks"),
         (P(("a", "b")), r"sharding: .*divides shape \(2, 512, 256\) evenly"),
@@ -43,25 +45,54 @@ def sharding(folder):
     ):
         with np.testing.assert_raises_regex(ValueError, message):
             pg.load_weight(folder, NAMES, sharding=NamedSharding(mesh, spec))
+    halves = pg.load_weight(folder, NAMES, sharding=NamedSharding(mesh, P(None, ("a", "b"))), split=2)
+    assert [half.format for half in halves] == ["fp8_1x128"] * 2
+    raw = pg.load_weight(folder, "e.{}.up.weight", sharding=NamedSharding(mesh, P("a", "b")), raw=True)
+    np.testing.assert_array_equal(raw, np.stack([tensors[f"e.{expert}.up.weight"] for expert in range(2)]))
+    _every_layout(folder / "layouts", mesh)
 
 
-def _only_own_shards_are_read(folder, sharding, elements):
-    """Plays a process that has one of the four devices."""
+def _every_layout(folder, mesh):
+    folder.mkdir()
+    for name, layout in LAYOUTS.items():
+        leading = (2,) if layout.fused else ()
+        tensors, weight = files.module(np.random.default_rng(0), name, "m", (*leading, 48, 512))
+        files.write_file(folder, tensors)
+        files.write_config(folder, layout.config)
+        by_n_and_k = NamedSharding(mesh, P(*[None] * len(leading), "a", "b"))
+        # Shards of 12 rows cut the words that run along N.
+        halves = pg.load_weight(folder, "m", sharding=by_n_and_k, split=2)
+        for half, expected in zip(halves, np.split(weight, 2, -2), strict=True):
+            np.testing.assert_allclose(files.numbers(half), expected, rtol=2.0**-23, err_msg=name)
+            assert half.values.sharding == by_n_and_k
+        if name in ("awq-channel", "compressed-tensor"):
+            np.testing.assert_allclose(pg.dequantize(half), expected, rtol=2.0**-22)
+        read = _bytes_read_by_one_of_four(folder, by_n_and_k)
+        values = max(tensors, key=lambda name: tensors[name].nbytes)
+        assert read[values] == tensors[values].nbytes // 4, (name, read)
+        for side in (each for each in read if tensors[each].size >= 48 and "g_idx" not in each):
+            assert read[side] <= tensors[side].nbytes // 2, (name, read)
+
+
+def _bytes_read_by_one_of_four(folder, sharding):
+    """Plays a process that has one of the devices."""
 
     def one_device(self, shape):
         return dict(list(self.devices_indices_map(shape).items())[-1:])
 
-    def keep_shard(shape, sharding, arrays, dtype):
-        return arrays[0]
+    def no_array(shape, sharding, arrays, dtype):
+        return jax.ShapeDtypeStruct(shape, dtype)
 
     with (
         mock.patch.object(NamedSharding, "addressable_devices_indices_map", one_device),
-        mock.patch.object(jax, "make_array_from_single_device_arrays", keep_shard),
+        mock.patch.object(jax, "make_array_from_single_device_arrays", no_array),
         mock.patch.object(Tensor, "_fill", autospec=True, side_effect=Tensor._fill) as fill,
     ):
-        pg.load_weight(folder, NAMES, sharding=sharding)
-    bytes_read = sum(call.args[2].size for call in fill.call_args_list)
-    assert bytes_read == (elements + 4 * elements // 128**2) // 4, bytes_read
+        pg.load_weight(folder, "m", sharding=sharding)
+    read = collections.Counter()
+    for call in fill.call_args_list:
+        read[call.args[0].name] += call.args[2].size
+    return read
 
 
 def peak_memory(folder):

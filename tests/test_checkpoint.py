@@ -33,7 +33,6 @@ class LayoutsTest(files.FolderTestCase):
         tensors, weight = files.module(self.rng, layout, "m.proj", shape)
         neighbours, _ = files.module(self.rng, "modelopt", "m.proj_2", (1, 16))
         loaded = pg.load_weight(files.write_file(self.folder, tensors | neighbours), "m.proj")
-        self.assertEqual(loaded.format if isinstance(loaded, pg.QArray) else None, files.FORMAT_OF_LAYOUT[layout])
         self.assert_holds(loaded, weight)
 
     @parameterized.parameters("float32", "bfloat16", "float16")
@@ -67,18 +66,21 @@ class LayoutsTest(files.FolderTestCase):
 
 
 class StackingTest(files.FolderTestCase):
-    @parameterized.parameters(*files.FORMAT_OF_LAYOUT)
+    @parameterized.parameters("plain", "deepseek", "modelopt")
     def test_experts_in_numeric_order_each_with_its_own_scales(self, layout):
         tensors, weights = files.gated_experts(self.rng, layout, 12, (128, 32))
         files.write_shards(self.folder, tensors, 3)
         self.assert_holds(pg.load_weight(self.folder, ["e.{}.gate", "e.{}.up"]), weights)
         chosen = pg.load_weight(self.folder, "e.{}.up", experts=np.array([10, 2, 2]))
         self.assert_holds(chosen, weights[[10, 2, 2], 128:])
-        if files.FORMAT_OF_LAYOUT[layout] == "nvfp4":
+        if layout == "modelopt":
             self.assertEqual(chosen.global_scale.shape, (3, 128, 1))
 
     @parameterized.parameters(
-        ("deepseek", (256, 40), (70, 40)), ("gpt-oss", (2, 3, 64), (2, 5, 64)), ("plain", (3,), (4,))
+        ("deepseek", (256, 40), (70, 40)),
+        ("deepseek", (200, 40), (70, 40)),
+        ("gpt-oss", (2, 3, 64), (2, 5, 64)),
+        ("plain", (3,), (4,)),
     )
     def test_joins_unequal_parts(self, layout, *shapes):
         (a, a_weight), (b, b_weight) = (files.module(self.rng, layout, *m) for m in zip("ab", shapes, strict=True))

@@ -1,9 +1,8 @@
-"""Damaged and unsupported checkpoints raise an error that names the file and the cause."""
+"""Damaged checkpoints and bad arguments raise an error that names the file and the cause."""
 
 import pickle
 import zipfile
 
-import numpy as np
 from absl.testing import parameterized
 from jax.sharding import PartitionSpec as P
 
@@ -11,24 +10,6 @@ import pallas_gemm as pg
 from tests import checkpoint_files as files
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 4096\n"
-FP8 = "float8_e4m3fn"
-
-
-def ones(*shape, dtype="float32"):
-    return np.ones(shape, dtype)
-
-
-def fp8(scales, suffix=".weight_scale_inv"):
-    return {".weight": ones(576, 256, dtype=FP8), suffix: scales}
-
-
-def nvfp4(changes=(), values=".weight", global_scale=".weight_scale_2"):
-    tensors = {values: ones(4, 16, dtype="u1"), ".weight_scale": ones(4, 2, dtype=FP8), global_scale: ones()}
-    return {suffix: tensor for suffix, tensor in (tensors | dict(changes)).items() if tensor is not None}
-
-
-def compressed(changes):
-    return nvfp4(changes, ".weight_packed", ".weight_global_scale")
 
 
 class FilesTest(files.FolderTestCase):
@@ -113,53 +94,8 @@ class FilesTest(files.FolderTestCase):
         self.assert_refused(f"has no tensor for '{absent}")
 
 
-class LayoutsTest(files.FolderTestCase):
+class JoiningTest(files.FolderTestCase):
     @parameterized.parameters(
-        ({".qweight": ones(2, 8, dtype="i4"), ".qzeros": ones(1, 1, dtype="i4"), ".scales": ones(1, 8)}, "GPTQ or AWQ"),
-        ({".weight": ones(8, 1, dtype="u1"), ".weight.absmax": ones(1)}, "bitsandbytes"),
-        ({".weight": ones(4, 4, dtype="i1"), ".SCB": ones(4)}, "bitsandbytes"),
-        ({".weight_packed": ones(4, 2, dtype="i4"), ".weight_scale": ones(4, 1), ".weight_shape": ones(2)}, "integers"),
-        ({".weight": ones(4, 4, dtype="i1")}, "expected floating-point numbers"),
-        ({".weight": ones(4, 4, dtype=FP8)}, "'m.weight_scale_inv' are missing"),
-        ({".weight": ones(4, 4), ".weight_mask": ones(4, 4)}, "unknown"),
-        ({"": ones(2, 4, 4, dtype=FP8), "_scale_inv": ones(2, 1, 1)}, "unknown"),
-        (fp8(ones(576, 1), ".weight_scale"), "F8_E4M3 with per-channel scales"),
-        (fp8(ones(), ".weight_scale"), "F8_E4M3 with per-tensor scales"),
-        (fp8(ones(576, 1)), r"expected scales of shape \[5, 2\].*per-channel"),
-        (fp8(ones(9, 4)), r"expected scales of shape \[5, 2\]"),
-        (fp8(ones(4, 2)), r"expected scales of shape \[5, 2\]"),
-        (fp8(ones(2, 5)), r"expected scales of shape \[5, 2\]"),
-        (fp8(ones(5, 2, dtype="u1")), "expected dtype F32 or F16 or BF16"),
-        ({".weight": ones(4, 4, dtype="bfloat16"), ".weight_scale_inv": ones(1, 1)}, "expected dtype F8_E4M3"),
-        ({"_blocks": ones(2, 4, 3, 16, dtype="u1")}, "missing 'm_scales'"),
-        ({"_blocks": ones(2, 4, 6, 8, dtype="u1"), "_scales": ones(2, 4, 3, dtype="u1")}, r"K / 32, 16\]"),
-        (nvfp4({".weight_scale_2": None}), "missing 'm.weight_scale_2'"),
-        (nvfp4({".weight_scale_2": ones(2)}), "global scale of one element"),
-        (nvfp4({".weight_scale_2": np.nan * ones(1)}), "finite, positive global scale"),
-        (nvfp4({".weight_scale": ones(4, 1, dtype=FP8)}), r"expected scales of shape \[4, 2\]"),
-        (nvfp4({".weight": ones(4, 12, dtype="u1")}), "K = 24, expected a multiple of 16"),
-        (nvfp4({".pre_quant_scale": ones(32)}), "AWQ"),
-        (compressed({".weight_global_scale": 0 * ones(1)}), "finite, positive global scale"),
-        (compressed({".weight_zero_point": ones(4, 2)}), "zero points"),
-    )
-    def test_unsupported_or_incomplete(self, tensors, cause):
-        files.write_file(self.folder, {f"m{suffix}": tensor for suffix, tensor in tensors.items()})
-        with self.assertRaisesRegex(ValueError, f"model.safetensors.*{cause}"):
-            pg.load_weight(self.folder, "m")
-
-    @parameterized.parameters(
-        ({"quantization_config": {"weight_block_size": [120, 128]}}, r"weight_block_size \[120, 128\]"),
-        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quant_method 'awq'"),
-        ({"quantization_config": {"transform_config": {"config_groups": {}}}}, "a transform_config"),
-    )
-    def test_config_overrules_shapes_that_fit(self, config, cause):
-        files.write_file(self.folder, {f"m{suffix}": tensor for suffix, tensor in fp8(ones(5, 2)).items()})
-        files.write_json(self.folder / "config.json", config)
-        with self.assertRaisesRegex(ValueError, f"config.json declares {cause}"):
-            pg.load_weight(self.folder, "m")
-
-    @parameterized.parameters(
-        (("deepseek", (576, 8)), ("deepseek", (576, 8)), ["0", "1"], "cannot join .*N = 576 ends inside a partial"),
         (("modelopt", (4, 16)), ("modelopt", (4, 32)), ["0", "1"], "cannot join .*differ only in N"),
         (("modelopt", (4, 32)), ("gpt-oss", (4, 32)), ["0", "1"], "cannot join .*formats or dtypes differ"),
         (("plain", (4, 8)), ("deepseek", (4, 8)), "{}", "cannot stack .*formats or dtypes differ"),
@@ -179,12 +115,18 @@ class ArgumentsTest(files.FolderTestCase):
         ({"name": []}, TypeError, r"name: got \[\]"),
         ({"name": "{}.{}"}, ValueError, "name: got .*expected one {}"),
         ({"name": ["{}.a", "b"]}, ValueError, "name: got .*expected one {}"),
-        ({"name": "a", "experts": [0]}, ValueError, "experts: .*has no {}"),
+        ({"name": "a", "experts": [0]}, ValueError, "experts: .*has no {}, and 'a.weight' .* no axis of experts"),
+        ({"name": "fused", "experts": [0, 2]}, ValueError, "experts: got 2, expected one of the 2 in 'fused.weight'"),
+        ({"split": 2.0}, TypeError, "split: got 2.0"),
+        ({"split": 0}, ValueError, "split: got 0"),
+        ({"name": "fused", "split": 2}, ValueError, "split: got 2, expected a divisor of N"),
         ({"experts": 4}, TypeError, "experts: got 4"),
         ({"experts": []}, ValueError, r"experts: got \[\]"),
         ({"experts": [-1]}, ValueError, r"experts: got \[-1\]"),
         ({"sharding": P("x")}, TypeError, "sharding: got .*jax.set_mesh"),
     )
     def test_rejects(self, changes, error, message):
+        shapes = {"a": (4, 4), "fused": (2, 3, 4)}
+        files.write_file(self.folder, {f"{name}.weight": self.rng.normal(size=shapes[name]) for name in shapes})
         with self.assertRaisesRegex(error, message):
             pg.load_weight(**{"path": self.folder, "name": "e.{}", **changes})

@@ -143,7 +143,7 @@ class ComfyUITest(files.FolderTestCase):
         if mark == "tensor in another shard":
             files.write_file(self.folder, marker, "other.safetensors")
         for name in ("m", "m.weight"):
-            with self.assertRaisesRegex(ValueError, "model.safetensors is ComfyUI's 'nvfp4'"):
+            with self.assertRaisesRegex(ValueError, "model.safetensors .* is ComfyUI's 'nvfp4'"):
                 pg.load_weight(self.folder, name)
         self.assertEqual(pg.load_weight(self.folder, "norm"), 1)
 

@@ -1,7 +1,8 @@
 """Reads weights from safetensors checkpoints.
 
-`tensors` knows one file, `folder` which file has which tensor, `layouts` what a module's tensors mean, and
-`placement` how they become one array on devices. `load` ties them together.
+`tensors` knows one file, `folder` which file has which tensor, and `schemes` what the config declares. `layouts` is
+the table of what writers store, `modules` finds a module's row, and `fitting` checks it. The result is `views`, which
+`assembly` combines and `placement` reads onto devices. `load` ties them together.
 """
 
 from pallas_gemm._checkpoint.load import load_weight

@@ -31,6 +31,7 @@ class Checkpoint:
             raise FileNotFoundError(f"path: got {self.path}, expected an existing safetensors file or model folder")
         self.config_file = (self.path if self.path.is_dir() else self.path.parent) / "config.json"
         self.tensors_in = functools.cache(list_tensors)
+        self.json_file = functools.cache(self._json_file)
         self._index = _find_index(self.path) if self.path.is_dir() else None
         self._files = _read_index(self._index) if self._index else {}
         self._gap: Exception | None = None  # Why there may be tensors whose names are not known here.
@@ -91,8 +92,9 @@ class Checkpoint:
         stop = bisect.bisect_right(self._names, prefix, lo=start, key=lambda name: name[: len(prefix)])
         return [name[len(prefix) :] for name in self._names[start:stop]]
 
-    def location(self, name: str) -> Path:
-        return self._files[name][0]
+    def is_readable(self, name: str) -> bool:
+        """An index also names the tensors of shards that are absent."""
+        return name in self and self._files[name][0].is_file()
 
     def missing(self, name: str) -> ValueError:
         words = set(name.split("."))
@@ -102,10 +104,18 @@ class Checkpoint:
         self.require_every_shard(f"there is no tensor for {name!r}. {hint}")
         return ValueError(f"{self.path} has no tensor for {name!r}. {hint}")
 
+    def _json_file(self, name: str) -> dict[str, Any]:
+        """One that lies beside the tensors. It is empty if there is none."""
+        file = self.config_file.with_name(name)
+        return _read_json(file) if os.path.lexists(file) else {}
+
+    def config_values(self, key: str) -> list[Any]:
+        return [section[key] for section in self._config_sections if key in section]
+
     @functools.cached_property
     def _config_sections(self) -> list[dict[str, Any]]:
         """The config, then the objects nested in it. Models of several parts keep a config for each."""
-        sections = [_read_json(self.config_file)] if os.path.lexists(self.config_file) else []
+        sections = [self.json_file(self.config_file.name)]
         for section in sections:
             sections += [value for value in section.values() if isinstance(value, dict)]
         return sections

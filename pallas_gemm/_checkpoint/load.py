@@ -1,27 +1,53 @@
-"""`load_weight`: its arguments, and the checks that modules can be stacked, joined and sharded."""
+"""`load_weight`: its arguments, and the steps from names to arrays."""
 
-import itertools
 import math
 import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from pallas_gemm._checkpoint import placement
+from pallas_gemm._checkpoint import assembly, fused, placement
+from pallas_gemm._checkpoint.fitting import Module
 from pallas_gemm._checkpoint.folder import Checkpoint
-from pallas_gemm._checkpoint.layouts import Module, find_module
-from pallas_gemm._checkpoint.placement import Assembly, Constant
+from pallas_gemm._checkpoint.modules import WAY_OUT, find_module, find_tensor
+from pallas_gemm._checkpoint.schemes import Misfit
+from pallas_gemm._checkpoint.views import View
 from pallas_gemm._formats import Format
-from pallas_gemm._formats.qarray import QArray
+from pallas_gemm._formats.qarray import QArray, with_leaves
+
+type Weight = jax.Array | QArray
 
 _EXPERT = "{}"
 _ROUTED_EXPERTS = re.compile(r"\b(?!shared)\w*(expert|moe)\w*\.?$", re.IGNORECASE)
 _SECONDS_BEFORE_PROGRESS_BAR = 2.0
+
+
+@overload
+def load_weight(
+    path: str | os.PathLike[str],
+    name: str | Sequence[str],
+    *,
+    experts: Iterable[int] | None = None,
+    sharding: Sharding | PartitionSpec | None = None,
+    split: Literal[1] = 1,
+    raw: bool = False,
+) -> Weight: ...
+
+
+@overload
+def load_weight(
+    path: str | os.PathLike[str],
+    name: str | Sequence[str],
+    *,
+    experts: Iterable[int] | None = None,
+    sharding: Sharding | PartitionSpec | None = None,
+    split: int,
+    raw: bool = False,
+) -> Any: ...  # A tuple, unless `split` is 1.
 
 
 def load_weight(
@@ -30,47 +56,73 @@ def load_weight(
     *,
     experts: Iterable[int] | None = None,
     sharding: Sharding | PartitionSpec | None = None,
-) -> jax.Array | QArray:
-    """Reads one weight as it is stored, usually `[..., N, K]`: an array, or a `QArray` if it is quantized.
+    split: int = 1,
+    raw: bool = False,
+) -> Weight | tuple[Weight, ...]:
+    """Reads one weight: a `QArray` of shape `[..., N, K]` if it is quantized, and else an array as it is stored.
 
     Args:
       path: a `.safetensors` file, or a Hugging Face model folder.
       name: a module's prefix, or a plain tensor's name. A `{}` stands for the expert's number, and the
         experts are stacked on a new first axis. Several names are joined along N.
-      experts: the numbers to put for `{}`, in order. Defaults to all.
-      sharding: of the result. This process reads only its own shards, which must end on block boundaries.
+      experts: the numbers to put for `{}`, or to pick from a tensor that holds all experts. Defaults to all.
+      sharding: of the result. This process reads only its own shards, which must not cut a block along K.
+      split: if above 1, returns a tuple of so many equal parts along N, each with that sharding.
+      raw: reads the tensor of exactly this name, of any type, and interprets nothing.
     """
-    import tqdm
-
-    names = _checked_names(name)
+    names, split = _checked_names(name), _checked_split(split)
     stacked = _EXPERT in names[0]
-    numbers = None if experts is None else _checked_experts(experts, names[0])
+    numbers = None if experts is None else _checked_experts(experts)
     sharding = _checked_sharding(sharding)
     checkpoint = Checkpoint(path)
-    if numbers is None:
-        numbers = range(max(_count_experts(checkpoint, pattern) for pattern in names) if stacked else 1)
-    modules = [
-        [find_module(checkpoint, pattern.replace(_EXPERT, str(number))) for pattern in names] for number in numbers
-    ]
-    _check_joinable(modules[0])
-    _check_stackable(modules)
+    find = find_tensor if raw else find_module
+    if stacked:
+        numbers = numbers or range(max(_count_experts(checkpoint, pattern) for pattern in names))
+        modules = [[find(checkpoint, each.replace(_EXPERT, str(number))) for each in names] for number in numbers]
+    else:
+        modules = [[find(checkpoint, each) for each in names]]
+        if numbers:
+            _check_fused(modules[0], numbers, raw)
 
-    format = modules[0][0].format
-    values = Assembly([[module.values for module in row] for row in modules], stacked)
-    _check_shards(sharding, values.shape, format)
-    leaves = {"values": (values, sharding)}
-    if format is not None:
-        leaves["scales"] = Assembly([[module.scales for module in row] for row in modules], stacked), sharding
-    if format is not None and format.has_global_scale:
-        global_scale = Assembly([[_global_scale_of_rows(module) for module in row] for row in modules], stacked)
-        leaves["global_scale"] = global_scale, placement.without_last_axis(sharding, len(values.shape))
+    first = modules[0][0]
+    axis = assembly.joined_axis(first.shape)
+    if split > 1 and not raw and len(names) == 1:
+        fused.warn_if_interleaved(checkpoint, first.stored)
+        axis = axis if first.format else fused.axis_of_n(checkpoint, first.stored)
+    format, parts = assembly.assemble(modules, stacked, numbers, split, axis, sharding)
+    symmetric = all(module.symmetric for row in modules for module in row)
+    weights = tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, sharding))
+    return weights if split > 1 else weights[0]
 
-    total = sum(placement.local_bytes(*leaf) for leaf in leaves.values())
+
+def _read(
+    title: str, format: Format | None, parts: list[assembly.Leaves], sharding: Sharding | None
+) -> list[dict[str, jax.Array]]:
+    import tqdm
+
+    def placed(field: str, view: View) -> tuple[View, Sharding | None]:
+        spans_k = field == "global_scale" or (field != "values" and format and format.block_k is None)
+        return view, placement.without_last_axis(sharding, len(view.shape)) if spans_k else sharding
+
+    total = sum(placement.local_bytes(*placed(*leaf)) for leaves in parts for leaf in leaves.items())
     with tqdm.tqdm(
-        desc=names[0], total=total, unit="B", unit_scale=True, leave=False, delay=_SECONDS_BEFORE_PROGRESS_BAR
+        desc=title, total=total, unit="B", unit_scale=True, leave=False, delay=_SECONDS_BEFORE_PROGRESS_BAR
     ) as bar:
-        arrays = {field: placement.place(*leaf, bar.update) for field, leaf in leaves.items()}
-    return arrays["values"] if format is None else QArray(format=format.name, **arrays)
+        try:
+            return [
+                {field: placement.place(*placed(field, view), bar.update) for field, view in leaves.items()}
+                for leaves in parts
+            ]
+        except Misfit as cause:
+            raise ValueError(f"{cause}. {WAY_OUT}") from None
+
+
+def _weight(format: Format | None, leaves: dict[str, jax.Array], symmetric: bool) -> Weight:
+    if format is None:
+        return leaves["values"]
+    q = QArray(leaves["values"], leaves["scales"], format.name, leaves.get("global_scale"))
+    # The constructor would check the zeros on the devices of every process, though they came from 4 bits.
+    return q if symmetric else with_leaves(q, zeros=leaves["zeros"])
 
 
 def _checked_names(name: Any) -> Sequence[str]:
@@ -82,9 +134,15 @@ def _checked_names(name: Any) -> Sequence[str]:
     return names
 
 
-def _checked_experts(experts: Any, name: str) -> Sequence[int]:
-    if _EXPERT not in name:
-        raise ValueError(f"experts: got {experts!r}, expected None, because the name {name!r} has no {_EXPERT}")
+def _checked_split(split: Any) -> int:
+    if isinstance(split, bool) or not hasattr(split, "__index__"):
+        raise TypeError(f"split: got {split!r}, expected an integer")
+    if split < 1:
+        raise ValueError(f"split: got {split}, expected at least 1")
+    return operator.index(split)
+
+
+def _checked_experts(experts: Any) -> Sequence[int]:
     try:
         numbers = [operator.index(number) for number in experts]
     except TypeError:
@@ -92,6 +150,19 @@ def _checked_experts(experts: Any, name: str) -> Sequence[int]:
     if not numbers or min(numbers) < 0:
         raise ValueError(f"experts: got {numbers}, expected at least one number, and none below 0")
     return numbers
+
+
+def _check_fused(modules: Sequence[Module], numbers: Sequence[int], raw: bool) -> None:
+    for module in modules:
+        # The first axis must be neither N nor the one along which several names are joined.
+        axes = 3 if len(modules) > 1 else 1 if raw else 2 if fused.is_bias(module.stored) else 3
+        if len(module.shape) < axes:
+            raise ValueError(
+                f"experts: got {numbers}, expected None, because the name has no {_EXPERT}, and {module.stored} has"
+                " no axis of experts"
+            )
+        if max(numbers) >= module.shape[0]:
+            raise ValueError(f"experts: got {max(numbers)}, expected one of the {module.shape[0]} in {module.stored}")
 
 
 def _checked_sharding(sharding: Any) -> Sharding | None:
@@ -119,56 +190,3 @@ def _count_experts(checkpoint: Checkpoint, pattern: str) -> int:
         counts = " or ".join(map(str, sorted(declared)))
         raise ValueError(f"{checkpoint.config_file} declares {counts} experts, so {doubt}")
     return found
-
-
-def _global_scale_of_rows(module: Module) -> Constant:
-    assert module.global_scale is not None
-    return Constant(module.global_scale, (*module.values.shape[:-1], 1), np.dtype(np.float32))
-
-
-def _require_same_types(first: Module, other: Module, action: str) -> None:
-    for ours, theirs in ((first.values, other.values), (first.scales, other.scales)):
-        if first.format != other.format or (ours and theirs and ours.dtype != theirs.dtype):
-            raise ValueError(f"cannot {action} {ours} and {theirs}: their formats or dtypes differ")
-
-
-def _check_joinable(modules: Sequence[Module]) -> None:
-    for before, after in itertools.pairwise(modules):
-        _require_same_types(before, after, "join")
-        ours, theirs = before.values.shape, after.values.shape
-        axis = placement.joined_axis(ours)
-        if not ours or len(ours) != len(theirs) or ours[:axis] + ours[axis + 1 :] != theirs[:axis] + theirs[axis + 1 :]:
-            raise ValueError(f"cannot join {before.values} and {after.values}: expected shapes that differ only in N")
-        if before.format and ours[axis] % before.format.block_rows:
-            raise ValueError(
-                f"cannot join {before.values} and {after.values}: N = {ours[axis]} ends inside a partial block of"
-                f" {before.format.block_rows} rows. Load them one by one, and pass them as a (gate, up) pair"
-            )
-
-
-def _check_stackable(modules: Sequence[Sequence[Module]]) -> None:
-    for row in modules[1:]:
-        for first, other in zip(modules[0], row, strict=True):
-            _require_same_types(first, other, "stack")
-            if first.values.shape != other.values.shape:
-                raise ValueError(f"cannot stack {first.values} and {other.values}: their shapes differ")
-
-
-def _check_shards(sharding: Sharding | None, values_shape: tuple[int, ...], format: Format | None) -> None:
-    if sharding is None:
-        return
-    shape = format.logical_shape(values_shape) if format else values_shape
-    if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(shape):
-        raise ValueError(f"sharding: got {sharding.spec}, expected at most the {len(shape)} axes of shape {shape}")
-    try:
-        shard = sharding.shard_shape(shape)
-    except ValueError:
-        raise ValueError(f"sharding: got {sharding}, expected one that divides shape {shape} evenly") from None
-    if format is None:
-        return
-    block = (format.block_rows, format.block_k)
-    if any(part != whole and part % size for part, whole, size in zip(shard[-2:], shape[-2:], block, strict=True)):
-        raise ValueError(
-            f"sharding: got shards of {shard} from shape {shape}, expected shards that end on the boundaries"
-            f" of the {block[0]} x {block[1]} blocks of {format.name!r}"
-        )

@@ -8,15 +8,13 @@ import dataclasses
 import io
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._formats import E4M3, E8M0, UINT8
-
-type Box = tuple[range, ...]  # A part of an array, as one range of indices for each axis.
+from pallas_gemm._checkpoint.views import Advance, Box
+from pallas_gemm._formats import E4M3, E8M0
 
 DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
@@ -26,7 +24,11 @@ DTYPES: dict[str, np.dtype] = {
     "F8_E4M3": E4M3,
     "F8_E5M2": np.dtype(jnp.float8_e5m2),
     "F8_E8M0": E8M0,
-    "U8": UINT8,
+    "F8_E4M3FNUZ": np.dtype(jnp.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(jnp.float8_e5m2fnuz),
+    "C64": np.dtype(np.complex64),
+    "BOOL": np.dtype(np.bool),
+    **{f"{kind}{8 * size}": np.dtype(f"{kind.lower()}{size}") for kind in "IU" for size in (1, 2, 4, 8)},
 }
 PICKLE_REFUSAL = "is a pickled checkpoint, which can run code when loaded. Convert it to safetensors"
 _LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
@@ -40,16 +42,29 @@ class Tensor:
     dtype_code: str
     shape: tuple[int, ...]
     offset: int
+    nbytes: int
     by_comfyui: bool  # Whether its file bears one of the marks of ComfyUI's quantizer.
 
     @property
     def dtype(self) -> np.dtype:
         return DTYPES[self.dtype_code]
 
-    def __str__(self) -> str:
-        return f"{self.name!r} ({self.dtype_code}{list(self.shape)}) in {self.file}"
+    @property
+    def summary(self) -> str:
+        return f"{self.name!r} ({self.dtype_code}{list(self.shape)})"
 
-    def read(self, box: Box, out: np.ndarray, advance: Callable[[int], object] = lambda count: None) -> None:
+    def __str__(self) -> str:
+        return f"{self.summary} in {self.file}"
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        return dataclasses.replace(self, shape=shape)
+
+    def as_bytes(self) -> "Tensor":
+        """With the bytes of each row on the last axis, or with one axis if a row ends inside a byte."""
+        row, rest = divmod(self.nbytes, math.prod(self.shape[:-1]) or 1)
+        return dataclasses.replace(self, dtype_code="U8", shape=(self.nbytes,) if rest else (*self.shape[:-1], row))
+
+    def read(self, box: Box, out: np.ndarray, advance: Advance) -> None:
         """Fills `out`, whose last two axes must be contiguous, and reads no byte outside `box`."""
         whole_rows = len(box) >= 2 and len(box[-1]) == self.shape[-1]
         outer_axes = max(len(box) - (2 if whole_rows else 1), 0)
@@ -60,7 +75,7 @@ class Tensor:
                 file.seek(corner + sum(step * stride for step, stride in zip(index, strides, strict=False)))
                 self._fill(file, out[(*index, ...)].reshape(-1).view(np.uint8), advance)
 
-    def _fill(self, file: io.FileIO, run: np.ndarray, advance: Callable[[int], object]) -> None:
+    def _fill(self, file: io.FileIO, run: np.ndarray, advance: Advance) -> None:
         while run.size:
             count = file.readinto(run[:_BYTES_PER_READ].data)
             if not count:
@@ -86,10 +101,11 @@ def list_tensors(path: Path) -> dict[str, Tensor]:
     metadata = header.pop("__metadata__", None) or {}
     by_comfyui = "_quantization_metadata" in metadata or any(name.endswith(".comfy_quant") for name in header)
     data = _LENGTH_BYTES + header_bytes
-    return {
-        name: Tensor(path, name, entry["dtype"], tuple(entry["shape"]), data + entry["data_offsets"][0], by_comfyui)
-        for name, entry in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        tensors[name] = Tensor(path, name, entry["dtype"], tuple(entry["shape"]), data + begin, end - begin, by_comfyui)
+    return tensors
 
 
 def refuse_lfs_pointer(path: Path, content: bytes) -> None:
