@@ -148,7 +148,8 @@ class DispatchTest(parameterized.TestCase):
 
                 x, w = stored(x_format, m, 32 * k), stored(w_format, experts, 2 * n, 32 * k)
                 entries = pg.explain(products, x, w, shaped(experts, dtype="int32"))
-                self.assertEqual([entry.backend for entry in entries], ["hopper"] * 2)
+                dense = "skinny" if x_format is None and m <= 16 else "hopper"
+                self.assertEqual([entry.backend for entry in entries], ["hopper", dense])
 
     def test_configs_are_frozen_and_keyword_only(self):
         with self.assertRaises(TypeError):

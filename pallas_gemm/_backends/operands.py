@@ -11,8 +11,9 @@ from jax import lax
 
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.problem import Arrays, Output, Problem, WeightGradient, split_gate_and_up
+from pallas_gemm._formats import FORMATS, Format
 from pallas_gemm._formats.codec import as_plain
-from pallas_gemm._formats.qarray import QArray, with_leaves
+from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves
 
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -54,7 +55,25 @@ def why_not_on_tensor_cores(problem: Problem) -> str | None:
         return "its float32 products are TensorFloat-32, and the precision asks for something else"
     if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
         return f"8-bit and 4-bit weights are decoded to 16 bits, which cannot hold the {problem.x_dtype} of x"
-    return why_no_decoder(problem, "e4m3", "e2m1") or why_not(problem)
+    return why_no_decoder(problem, "e4m3", "e2m1", "int8", "int4", scales_for_all_of_k=True) or why_not(problem)
+
+
+def multiplies_in_fp8(problem: Problem) -> bool:
+    """Whether both operands are float8, with a float scale at most for each 128 terms."""
+    formats, dtypes = filter(None, (problem.x_format, problem.w_format)), (problem.x_dtype, problem.w_dtype)
+    are_float8 = all(jnp.issubdtype(each, jnp.floating) and each.itemsize == 1 for each in dtypes)
+    return are_float8 and problem.transpose_rhs and all(each.block_k in (128, None) for each in formats)
+
+
+def has_block_scales(format: Format | None) -> bool:
+    return format is not None and format.block_k is not None
+
+
+def has_scales_by_column(problem: Problem, columns: int) -> bool:
+    """Whether `w` has block scales that differ within one of a tile's runs of so many columns."""
+    starts = [start for _, start, _ in problem.planes] + [problem.out_n] * (problem.gating == "halves")
+    is_shared = problem.w_format and problem.w_format.block_rows > 1 and not any(start % columns for start in starts)
+    return has_block_scales(problem.w_format) and not is_shared
 
 
 def allows_tf32(precision: Any) -> bool | None:
@@ -83,18 +102,27 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
 
 
 def _prepared_x(x: Any, dtype: np.dtype) -> Any:
-    if isinstance(x, QArray) and dtype.itemsize == 1:
-        return with_leaves(x, scales=x.scales.astype(jnp.float32))
-    return as_plain(x, dtype)
+    if not isinstance(x, QArray) or dtype.itemsize > 1:
+        return as_plain(x, dtype)
+    # A scale for all of K becomes a side array of the epilogue, which is led by the plane.
+    return with_leaves(x, scales=x.scales.astype(jnp.float32) if FORMATS[x.format].block_k else x.scales.swapaxes(0, 1))
+
+
+def scale_of_sums(operand: Any) -> Any:
+    """The scale that a line has for all of K, if there is one. It applies to the sums, and not to each term."""
+    if not isinstance(operand, QArray):
+        return None
+    return operand.global_scale if FORMATS[operand.format].block_k else operand.scales
 
 
 def aligned(array: Any) -> Any:
     """Zeros are added to a row that is not whole units, and to an empty axis."""
     if isinstance(array, QArray):
-        scales = array.scales
-        if not scales.size:
-            scales = jnp.ones([max(size, 1) for size in scales.shape], scales.dtype)
-        return with_leaves(array, values=aligned(array.values), scales=scales)
+        return map_leaves(
+            array,
+            aligned,
+            lambda _, leaf: leaf if leaf.size else jnp.ones([max(size, 1) for size in leaf.shape], leaf.dtype),
+        )
     unit = ALIGNMENT_BYTES // array.dtype.itemsize
     *lead, columns = array.shape
     padding = [*((0, int(size == 0)) for size in lead), (0, -columns % unit if columns else unit)]

@@ -99,6 +99,10 @@ class Problem:
         return [(plane, start, end) for plane, (start, end) in enumerate(bounds) if start < end]
 
     @property
+    def w_bits(self) -> int:
+        return self.w_format.bits if self.w_format else 8 * self.w_dtype.itemsize
+
+    @property
     def w_type(self) -> str:
         return (self.w_format or self.w_dtype).name
 

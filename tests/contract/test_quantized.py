@@ -39,7 +39,7 @@ class QuantizedTest(ProductTest):
             yield
         except ValueError as error:
             refusal = re.search("no decoder for int|no scale for all of K", str(error))
-            if refusal and self.backend in ("ffi", "hopper", "blackwell"):
+            if refusal and self.backend == "ffi":
                 self.skipTest(str(error))
             raise
 

@@ -117,6 +117,20 @@ class DecoderTest(MutationTest):
         }
         self.check_decoder(self.operand("nvfp4", 64, 128), F16, BY_WGMMA, E2M1 | mutations)
 
+    def test_int4(self):
+        w = self.operand("int4_1x32+zeros", 64, 128)
+        mutations = {
+            "nibble mask": text("0x000F000F", "0x0007000F"),
+            "128 under the codes": text(str(0x43004300), str(0x42804280)),
+            "both halves of a zero point": text(r"\b65537\b", "1"),
+            "low part of a float16 scale": text(r"mul\.rn\.bf16x2 low, (\S+), \S+;", r"sub.rn.bf16x2 low, \1, \1;"),
+        }
+        self.check_decoder(replaced(w, scales=w.scales.astype(F16)), BF16, BY_WGMMA, mutations)
+
+    def test_int8(self):
+        mutations = {"sign": constant("xor", 0x80808080, 0x80808000), "1024": text("0x64646464", "0x60606060")}
+        self.check_decoder(self.operand("int8_1x128", 64, 128), F16, BY_MMA, mutations)
+
     def test_ends_of_e8m0(self):
         self.check_mutations(lambda: self.check_ends_of_e8m0("mxfp8"), {"byte 0": constant("or", 2**22, 2**21)})
 

@@ -24,6 +24,11 @@ GROUPED = (
     (("nvfp4", "nvfp4"), 16384, "halves", [r"UTCOMMA\.2CTA", "UTCCP"]),
     (("nvfp4", "nvfp4"), 128, None, ["UTCOMMA", "UTCCP", "STTM"]),
     ((None, "mxfp4"), 16384, None, [r"UTCHMMA\.2CTA", "STTM"]),
+    ((None, "int4_1x32"), 128, None, ["UTCHMMA", "STTM"]),
+    ((None, "int8_1xK"), 16384, "halves", [r"UTCHMMA\.2CTA", "STTM"]),
+    (("fp8_1x128", "fp8_1x128"), 16384, None, [r"UTCQMMA\.2CTA"]),
+    (("fp8_1xK", "fp8_1x128"), 128, "halves", ["UTCQMMA"]),
+    (("fp8_1xK", "fp8_1xK"), 16384, None, [r"UTCQMMA\.2CTA"]),
     ((None, "nvfp4"), 128, "interleaved", ["UTCHMMA", "STTM"]),
 )
 

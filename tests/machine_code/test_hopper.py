@@ -48,6 +48,10 @@ class MachineCodeTest(parameterized.TestCase):
         (None, "mxfp4", 16384, None, r"HGMMA\.64x224x16.F32.BF16 R\d+, R"),
         (None, "mxfp4", 64, "interleaved", r"HMMA\.16816.F32.BF16"),
         (None, "nvfp4", 16384, "halves", r"HGMMA\.64x128x16.F32.BF16 R\d+, R"),
+        (None, "int4_1x32", 16384, None, r"HGMMA\.64x\d+x16.F32.BF16 R\d+, R"),
+        (None, "int8_1xK", 64, "halves", r"HMMA\.16816.F32.BF16"),
+        ("fp8_1xK", "fp8_1xK", 16384, None, r"QGMMA\.64x128x32.F32.E4M3.E4M3"),
+        ("fp8_1x128", "fp8_1x128", 16384, "halves", r"QGMMA\.64x128x32.F32.E4M3.E4M3"),
         (None, "mxfp8", 64, None, r"HMMA\.16816.F32.BF16"),
         (None, "fp8_1x128", 1024, None, r"HGMMA\.64x\d+x16.F32.BF16 R\d+, R"),
     )

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm.configs import SkinnyConfig
 from tests.absent_gpu import CAN_COMPILE, compile_for, process_for
-from tests.harness import BF16, F16, shaped
+from tests.harness import BF16, F16, shaped, stored
 
 # name: x, w, keywords
 PRODUCTS = {
@@ -16,6 +16,7 @@ PRODUCTS = {
     "split_k": (shaped(64, 8192), shaped(8192, 2048), {}),
     "batched": (shaped(8, 16, 512, dtype=F16), shaped(8, 520, 512, dtype=F16), {"transpose_rhs": True}),
     "gated": (shaped(33, 2880), shaped(5760, 2880), {"transpose_rhs": True, "epilogue": "interleaved"}),
+    "decoding": (shaped(16, 4096), stored("int4_1x128", 28672, 4096), {"transpose_rhs": True}),
     "unswapped": (shaped(16, 4096), shaped(4096, 4096), {"config": SkinnyConfig(swap=False)}),
 }
 

@@ -18,6 +18,8 @@ def why_xla_is_faster(problem: Problem) -> str | None:
 
 
 def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
+    if problem.w_bits < 16:
+        return _why_decoding_is_slower(problem, device)
     if device.capability >= 120:  # It has neither wgmma nor tcgen05.
         return None if problem.m <= 64 else f"{problem.m} rows are past its crossover"
     tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 64)
@@ -29,3 +31,9 @@ def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
     if 2 * tiles <= device.cores and (problem.m <= 64 or (problem.m <= 256 and problem.k >= 2048)):
         return None
     return f"{problem.m} rows of this width are past its crossover"
+
+
+def _why_decoding_is_slower(problem: Problem, device: Device) -> str | None:
+    if problem.x_dtype.itemsize == 1:
+        return "it would dequantize x first"
+    return None if problem.m <= 16 else f"{problem.m} rows are past its crossover"

@@ -23,7 +23,7 @@ from pallas_gemm._formats.codec import SMALLEST_NORMAL
 
 FORMAT = FORMATS["fp8_1x128"]
 _OWN = 16  # Elements of a thread, which make one store.
-_LANES = FORMAT.block_k // _OWN  # Threads that share a block.
+_LANES = FORMAT.k_unit // _OWN  # Threads that share a block.
 _TURNS = 2  # Blocks that a thread loads before it works on them.
 _BLOCKS = 128 // _LANES * _TURNS  # Of a warpgroup.
 
@@ -42,7 +42,7 @@ def run(array: jax.Array) -> list[jax.Array]:
         for first in range(0, _BLOCKS, 128 // _LANES):
             # Threads past the end repeat the work of the last ones, which changes no maximum.
             block = (Int.of(group) * _BLOCKS + first + thread // _LANES).at_most(blocks - 1)
-            column = (block % in_row * FORMAT.block_k + thread % _LANES * _OWN).at_most(k - _OWN)
+            column = (block % in_row * FORMAT.k_unit + thread % _LANES * _OWN).at_most(k - _OWN)
             element = (block // in_row).widened() * k + column.widened()
             address = ptx.global_address(source, element)
             words = [word for unit in range(itemsize) for word in ptx.ld_global_v4(address + 16 * unit)]

@@ -5,8 +5,14 @@ from collections.abc import Callable
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Register
-from pallas_gemm._formats import FORMATS
+from pallas_gemm._backends.operands import LARGEST_AXIS
+from pallas_gemm._formats import FORMATS, Format
 from pallas_gemm._formats.qarray import QArray
+
+
+def block_length(format: Format | None) -> int:
+    """So many elements of K are decoded alike."""
+    return (format and format.block_k) or LARGEST_AXIS
 
 
 def first_element(w: QArray, expert: Int, column: Int) -> Int:

@@ -1,4 +1,4 @@
-"""From a tile's accumulators to its outputs: global scales, bias, gating, each output's program, and `fill`."""
+"""From a tile's accumulators to its outputs: scales for all of K, bias, gating, each output's program, and `fill`."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from pallas_gemm._backends.mosaic.epilogue.stores import Store
 from pallas_gemm._backends.mosaic.ops import fragments, pointwise
 from pallas_gemm._backends.mosaic.ops.direct_store import Window
 from pallas_gemm._backends.mosaic.types import Fragment
-from pallas_gemm._backends.operands import gate_and_up_are_interleaved
+from pallas_gemm._backends.operands import gate_and_up_are_interleaved, scale_of_sums
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import Tile, ceil_div
 from pallas_gemm._core.types import Ref, Scalar
@@ -90,7 +90,7 @@ class TileEpilogue:
     def load_ahead(self) -> list[ColumnInputs]:
         """It has an entry for each strip. The products hide these loads, where there are registers for them."""
         shared = [at for at, ref in enumerate(self.refs.operands) if ref is not None and ref.shape[1] == 1]
-        scales = [ref for w in self.refs.w if (ref := getattr(w, "global_scale", None)) is not None]
+        scales = [ref for w in self.refs.w if (ref := scale_of_sums(w)) is not None]
         return [
             ColumnInputs(
                 [scale * self.remainder for scale in self._by_weight(scales, strip, transposed=True)],
@@ -104,7 +104,7 @@ class TileEpilogue:
         return ceil_div(self.tile.rows, self._rows) * self.strips
 
     def _sums(self, read: Reader, strip: int, top: int, rows: int, ahead: ColumnInputs) -> list[Fragment]:
-        """Gate and up, or the one sum, with global scales and biases."""
+        """Gate and up, or the one sum, with their scales and biases."""
         parts, (scales, biases, _), tile = 2 if self.problem.gating else 1, ahead, self.tile
         if top and any(ref.shape[1] > 1 for ref in self.refs.bias):  # It is so in a transposed problem.
             biases = self._by_weight(self.refs.bias, strip, top)
@@ -113,7 +113,7 @@ class TileEpilogue:
             sums = list(fragments.deinterleave(self._layout, *sums))
         if scales:
             sums = [each * scale[:, :rows] for each, scale in zip(sums, scales, strict=True)]
-        if (ref := getattr(self.refs.x, "global_scale", None)) is not None:
+        if (ref := scale_of_sums(self.refs.x)) is not None:
             start = tile.plane, tile.batch * self.problem.m + tile.row + top, 0
             of_rows = fragments.load(self._layout, self._rows, ref, start)
             sums = [each * of_rows[:, :rows] for each in sums]

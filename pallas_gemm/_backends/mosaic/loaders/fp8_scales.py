@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic.loaders.operands import weights_behind
-from pallas_gemm._backends.mosaic.ops import fp8_scales, sync, weight_scales
+from pallas_gemm._backends.mosaic.ops import fp8_scales, sync, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
@@ -36,13 +36,14 @@ class ScaleLoader:
     problem: Problem
     rows: int  # Those of x that have scales.
     columns: int  # Those of w that have scales.
+    by_column: bool  # Whether each has its own, and not each MMA tile.
     steps: int
     chunk_steps: int
     slots: int
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return self.slots * self.chunk_steps, self.rows + _MOST_MMA_TILES
+        return self.slots * self.chunk_steps, self.rows + self.columns * self.by_column + _MOST_MMA_TILES
 
     @property
     def bytes(self) -> int:
@@ -69,7 +70,7 @@ class ScaleLoader:
             if self.rows:
                 chunk.copy_of_rows(refs.x.scales, tile.batch * problem.m + tile.row, tile.rows, tile.plane)
             if sources:
-                chunk.copy_of_weights(tile.expert, sources)
+                chunk.copy_of_weights(tile.expert, sources, COLUMNS if self.by_column else 1)
             sync.arrive_as_warp(ring.full, ring.full_index(slot, turn), after_copies=True)
             return ring.after(slot)
 
@@ -109,8 +110,11 @@ class ScaleReader:
 
     def read(self, line: jax.Array, rows: int, is_used: Scalar = True) -> fp8_scales.StepScales:
         loader = self.loader
-        rows, tiles = min(rows, loader.rows), self.mma_tiles if loader.columns else 0
+        rows, tiles = min(rows, loader.rows), self.mma_tiles if loader.columns and not loader.by_column else 0
         return fp8_scales.read(self.buffer.lines, line, rows, self.first_tile + loader.rows, tiles, is_used)
+
+    def of_columns(self, line: jax.Array) -> wgmma.ColumnScales:
+        return wgmma.ColumnScales(self.buffer.lines, line, self.first_tile * COLUMNS + self.loader.rows)
 
     def release_last_line(self) -> None:
         ring, chunks = self.buffer.ring, self.loader.chunks

@@ -3,7 +3,7 @@
 Unlike TMA they need no descriptor, whose fetch would add a trip to memory before the first byte moves.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +23,12 @@ from pallas_gemm._core.types import Ref, Scalar
 _THREADS = 128
 
 
+def unit_offset(row: Int, unit: Int, units_in_row: int) -> Int:
+    """Where a tile keeps a 16-byte unit. The same unit of 8 consecutive rows falls in 8 different banks."""
+    linear = row * units_in_row + unit
+    return (linear ^ (linear // max(units_in_row, 8) % min(units_in_row, 8))) * ALIGNMENT_BYTES
+
+
 class Copy(NamedTuple):
     """From `source[lead, row:, column:]`, enough to fill `target[slot]`. Zeros stand in past an axis's end."""
 
@@ -33,12 +39,7 @@ class Copy(NamedTuple):
     target: Ref  # [tiles, rows, columns], with a power of two of 16-byte units in a row.
     slot: Scalar
     inside: bool  # No part of it can lie past an axis's end.
-
-
-def unit_offset(row: Int, unit: Int, units_in_row: int) -> Int:
-    """Where a tile keeps a 16-byte unit. The same unit of 8 consecutive rows falls in 8 different banks."""
-    linear = row * units_in_row + unit
-    return (linear ^ (linear // max(units_in_row, 8) % min(units_in_row, 8))) * ALIGNMENT_BYTES
+    unit_offset: Callable[[Int, Int, int], Int] = unit_offset
 
 
 def load(copies: Sequence[Copy], barriers: Barriers, index: Scalar) -> None:
@@ -74,7 +75,7 @@ def _emit_copy(copy: Copy, source: MemRef, target: Int, index: Int, lead: Int, r
         down, across = divmod(done, units)
         exists = None if copy.inside else (row < height - down) & (column < width - across * unit_elements)
         ptx.cp_async_16(
-            tile + unit_offset(own_row + down, own_unit + across, units),
+            tile + copy.unit_offset(own_row + down, own_unit + across, units),
             first + (down * width * itemsize + across * ALIGNMENT_BYTES),
             exists,
             when=thread < rows * units - done if done + _THREADS > rows * units else None,

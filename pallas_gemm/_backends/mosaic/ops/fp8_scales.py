@@ -1,9 +1,11 @@
 """Copies the scales of blockwise FP8 into shared memory by cp.async, which takes any layout, and reads them there.
 
-A line of the buffer holds one step's float32 scales: one for each row of x, then one for each MMA tile of w.
+A line of the buffer holds one step's float32 scales: one for each row of x, then one for each MMA tile of w,
+or for each of its columns.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,27 +69,36 @@ class Chunk:
 
         native(emit, (self.lines, self.line, self.step), scales, [first_row, rows, plane], writes=[self.lines])
 
-    def copy_of_weights(self, expert: Scalar, sources: Sequence[tuple[QArray, Scalar]]) -> None:
-        """`sources` has the operand and the column behind each MMA tile. 16-bit scales pass through registers."""
+    def copy_of_weights(self, expert: Scalar, sources: Sequence[tuple[QArray, Scalar]], words: int) -> None:
+        """`sources` has the operand and the column behind each MMA tile, which takes `words` words of a line."""
         if interpreting():
-            each = [weight_scales.interpret_gather(w, (expert, at, self.step), (1, self.steps)) for w, at in sources]
-            window = pl.ds(self.line, self.steps), pl.ds(self.rows, len(each))
+            shape = words, self.steps
+            each = [weight_scales.interpret_gather(w, w.scales, (expert, at, self.step), shape) for w, at in sources]
+            window = pl.ds(self.line, self.steps), pl.ds(self.rows, len(each) * words)
             self.lines[window] = jnp.concatenate(each).T.astype(jnp.float32)
             return
 
         def emit(
             _: Lowering, place: tuple[MemRef, Lowered, Lowered], expert: Lowered, starts: list[tuple[MemRef, Lowered]]
         ) -> None:
-            (down, step, target), loaded = self._lane_place(*place), []
-            for tile, ((w, _column), (ref, column)) in enumerate(zip(sources, starts, strict=True)):
-                source = ptx.global_address(ref, first_element(w, Int.of(expert), Int.of(column)) + step.widened())
-                word = target + 4 * (self.rows + tile)
-                if w.scales.dtype == jnp.float32:
-                    ptx.cp_async_4(word, source, when=down < 1)
-                else:
-                    loaded.append((word, w, ptx.ld_global_unsigned(source, 16)))
-            for word, w, bits in loaded:
-                ptx.st_shared(word, Int.bits_of(as_float(w, bits)).value, when=down < 1)
+            down, step, target = self._lane_place(*place)
+            is_wanted = down < 1 if words == 1 else None
+            copies = itertools.product(range(len(sources)), range(0, words, LANES // self.steps))
+            for batch in itertools.batched(copies, 8):  # cp.async takes whole words, so 16-bit scales need registers.
+                loaded = []
+                for tile, top in batch:
+                    w, (ref, column) = sources[tile][0], starts[tile]
+                    first = first_element(w, Int.of(expert), Int.of(column) + (down + top if words > 1 else 0))
+                    source, word = (
+                        ptx.global_address(ref, first + step.widened()),
+                        target + 4 * (self.rows + tile * words + top),
+                    )
+                    if w.scales.dtype == jnp.float32:
+                        ptx.cp_async_4(word, source, when=is_wanted)
+                    else:
+                        loaded.append((word, w, ptx.ld_global_unsigned(source, 16)))
+                for word, w, bits in loaded:
+                    ptx.st_shared(word, Int.bits_of(as_float(w, bits)).value, when=is_wanted)
 
         starts = [(w.scales, column) for w, column in sources]
         native(emit, (self.lines, self.line, self.step), expert, starts, writes=[self.lines])

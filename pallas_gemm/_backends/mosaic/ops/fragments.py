@@ -107,6 +107,7 @@ def load(
     ref: Ref,
     start: tuple[Scalar, Scalar, Scalar],
     *,
+    row_step: int = 1,
     column_step: int = 1,
     transposed: bool = False,
 ) -> Fragment:
@@ -121,7 +122,9 @@ def load(
     if interpreting():
         matrix = ref[lead] if transposed else ref[lead].T
         columns = jnp.minimum(column + column_step * lax.iota(jnp.int32, layout.columns), width - 1)
-        return matrix[columns[:, None], jnp.minimum(row + lax.iota(jnp.int32, rows), height - 1)].astype(dtype)
+        return matrix[columns[:, None], jnp.minimum(row + row_step * lax.iota(jnp.int32, rows), height - 1)].astype(
+            dtype
+        )
 
     def emit(_: Lowering, ref: MemRef, lead: Lowered, row: Lowered, column: Lowered) -> Lowered:
         own_column, own_row = layout.origin()
@@ -130,7 +133,7 @@ def load(
 
         def read(across: int, down: int) -> Register:
             at_column = ((own_column + across) * column_step + Int.of(column)).at_most(width - 1)
-            at_row = (own_row + down + Int.of(row)).at_most(height - 1)
+            at_row = ((own_row + down) * row_step + Int.of(row)).at_most(height - 1)
             element = Int.of(lead).widened() * (height * width)
             element += at_row.widened() * row_stride if height > 1 else 0
             element += at_column.widened() * column_stride if width > 1 else 0
@@ -138,7 +141,7 @@ def load(
             value = llvm.bitcast(element_type, ptx.ld_global(ptx.global_address(ref, element), bits))
             return arith.extf(ir.F32Type.get(), value) if bits == 16 else value
 
-        places = [(across * (width > 1), down * (height > 1)) for across, down in layout.places(rows)]
+        places = [(across * (width > 1), down * (height > 1 and row_step > 0)) for across, down in layout.places(rows)]
         values = {place: read(*place) for place in dict.fromkeys(places)}
         return layout.fragment([values[place] for place in places])
 

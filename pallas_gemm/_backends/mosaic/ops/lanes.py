@@ -63,7 +63,7 @@ class WarpLanes:
     def maximum(self, values: jax.Array) -> jax.Array:
         return _on_lanes(ptx.redux_max, values)
 
-    def previous(self, values: jax.Array, first: jax.Array) -> jax.Array:
+    def previous(self, values: jax.Array, first: Scalar) -> jax.Array:
         shifted = _on_lanes(lambda values: Int(ptx.shfl("up", values.value, 1)), values)
         return jnp.where(self.index() == 0, first, shifted)
 
@@ -95,8 +95,8 @@ class VectorLanes:
     def maximum(self, values: jax.Array) -> jax.Array:
         return values.max()
 
-    def previous(self, values: jax.Array, first: jax.Array) -> jax.Array:
-        return jnp.concatenate([first[None], values[:-1]])
+    def previous(self, values: jax.Array, first: Scalar) -> jax.Array:
+        return jnp.concatenate([jnp.asarray(first)[None], values[:-1]])
 
     def pick(self, values: jax.Array, lane: Scalar) -> jax.Array:
         return values[lane]

@@ -107,18 +107,38 @@ def scale_products(of_rows: Sequence[jax.Array], of_tiles: Sequence[jax.Array], 
     return with_ints(emit, *of_rows, *of_tiles, results=[INT] * (2 * mma_tiles))
 
 
-def promote(totals: Accumulators, top: int, partial: Accumulators, factors: Sequence[jax.Array]) -> None:
+class ColumnScales(NamedTuple):
+    """They are the float32 words from `lines[line, first]` on."""
+
+    lines: Ref
+    line: Scalar
+    first: Scalar
+
+
+def promote(
+    totals: Accumulators, top: int, partial: Accumulators, factors: Sequence[jax.Array], of_columns: ColumnScales | None
+) -> None:
     """Waits for the products in `partial`, whose operand A was 64 rows of x, and adds them scaled to `totals`."""
     if interpreting():
-        scaled = [partial.read(tile, 0, A_LINES) * factor for tile, factor in enumerate(factors)]
-        totals.twin[warpgroup(), :, top : top + A_LINES] += jnp.concatenate(scaled)
+        scaled = jnp.concatenate([partial.read(tile, 0, A_LINES) * factor for tile, factor in enumerate(factors)])
+        if of_columns:
+            scaled *= of_columns.lines[of_columns.line, pl.ds(of_columns.first, len(scaled))][:, None]
+        totals.twin[warpgroup(), :, top : top + A_LINES] += scaled
         return
 
-    def emit(*bits: Int) -> None:
+    def emit(*values: Int) -> None:
         ptx.wgmma_wait_group(0)
         for tile in range(totals.mma_tiles):
-            upper, lower = (each.as_float() for each in bits[2 * tile : 2 * tile + 2])
+            of_rows = [each.as_float() for each in values[2 * tile : 2 * tile + 2]]
             numbers = totals.registers(tile, top, A_LINES), partial.registers(tile, 0, A_LINES)
-            ptx.add_scaled_accumulators(*numbers, [upper, upper, lower, lower])
+            if of_columns is None:
+                ptx.add_scaled_accumulators(*numbers, [scale for scale in of_rows for _ in (0, 1)])
+                continue
+            lines, line, first = values[-3:]
+            own = lines + (line * of_columns.lines.shape[1] + first + ptx.steady_thread_in_warpgroup() % 4 * 2) * 4
+            for at in range(0, COLUMNS, 8):
+                pair = ptx.ld_shared_floats(own + 4 * (tile * COLUMNS + at), 2)
+                scales = [arith.mulf(row, column) for row in of_rows for column in pair]
+                ptx.add_scaled_accumulators(numbers[0][at // 2 :][:4], numbers[1][at // 2 :][:4], scales)
 
-    with_ints(emit, *factors)
+    with_ints(emit, *factors, *of_columns or ())

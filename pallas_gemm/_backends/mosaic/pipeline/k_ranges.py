@@ -1,7 +1,7 @@
 """The steps along K that a tile takes. Split-K and the weight gradient differ from a plain product only here."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from pallas_gemm._backends.mosaic.ops.launch import cta_rank, plain_loop
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import Tile, ceil_div
 from pallas_gemm._core.spans import by_expert
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core.types import Ref, Scalar
 
 DEPTH = 64  # Rows in a stage. Each span starts a new stage.
 SLICE = 16  # Rows in an instruction.
@@ -57,6 +57,11 @@ class Spans(NamedTuple):
         return cls(jnp.pad(ends, (0, 1)), jnp.pad(rows, (0, 1)), first, jnp.where(has_rows, slices, 1))
 
 
+def _entry(table: jax.Array, index: Scalar) -> jax.Array:
+    """Inside the kernel, where the table is a ref."""
+    return current_lanes().load(cast(Ref, table), jnp.asarray(index))
+
+
 class Cursor(NamedTuple):
     span: Scalar
     end: Scalar
@@ -69,18 +74,18 @@ class ExpertRows(NamedTuple):
     spans: Spans
 
     def slices(self, tile: Tile) -> jax.Array:
-        return current_lanes().load(self.spans.slices, tile.expert)
+        return _entry(self.spans.slices, tile.expert)
 
     def of(self, tile: Tile) -> Tile:
-        first = tile.expert if self.spans.first is None else current_lanes().load(self.spans.first, tile.expert)
+        first = tile.expert if self.spans.first is None else _entry(self.spans.first, tile.expert)
         return tile._replace(first_step=first, steps=ceil_div(self.slices(tile), SLICES))
 
     def steps_before(self, tiles: jax.Array, counted: jax.Array) -> jax.Array:
         return counted
 
     def _cursor(self, span: Scalar) -> Cursor:
-        span, load = jnp.minimum(span, len(self.spans.rows) - 1), current_lanes().load
-        return Cursor(span, load(self.spans.ends, span), load(self.spans.rows, span))
+        span = jnp.minimum(span, len(self.spans.rows) - 1)
+        return Cursor(span, _entry(self.spans.ends, span), _entry(self.spans.rows, span))
 
     def walk[C](self, tile: Tile, visit: Callable[[jax.Array, Cursor, C], C], carry: C) -> C:
         def step(index: jax.Array, state: tuple[Cursor, C]) -> tuple[Cursor, C]:

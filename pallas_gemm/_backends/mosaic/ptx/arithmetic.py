@@ -50,6 +50,22 @@ def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
     return Int(asm(text, bits, *factors, returns=integer_type(), pure=True))
 
 
+def widen_int4_pair(kind: str, bits: Int, base: int, offset: Int, scale: Sequence[Int]) -> Int:
+    """Two nibbles 16 bits apart, set into the pair of floats `base`, less `offset`, times the sum of `scale`."""
+    text = f"lop3.b32 $0, $1, 0x000F000F, {base}, 0xEA; sub.rn.{kind}x2 $0, $0, $2;"
+    if len(scale) == 2:
+        text += f" {{ .reg .b32 low; mul.rn.{kind}x2 low, $0, $4; fma.rn.{kind}x2 $0, $0, $3, low; }}"
+    elif scale:
+        text += f" mul.rn.{kind}x2 $0, $0, $3;"
+    return Int(asm(text, bits, offset, *scale, returns=integer_type(), pure=True))
+
+
+def widen_int8_pair(bits: Int, high: bool) -> Int:
+    """Two bytes as two float16. Each goes into the last bits of 1024 with 128 added, and then 1152 comes off."""
+    text = f"prmt.b32 $0, $1, 0x64646464, {0x4342 if high else 0x4140}; sub.rn.f16x2 $0, $0, $2;"
+    return Int(asm(text, bits ^ 0x80808080, Int.of(0x64806480), returns=integer_type(), pure=True))
+
+
 def cvt_float8_pair(encoding: str, bits: Int, high: bool = False) -> Int:
     """Two bytes, "e4m3" or "e5m2", as two float16."""
     text = f"{{ .reg .b16 half<2>; mov.b32 {{half0, half1}}, $1; cvt.rn.f16x2.{encoding}x2 $0, half{int(high)}; }}"

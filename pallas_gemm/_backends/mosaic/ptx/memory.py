@@ -61,7 +61,7 @@ def cp_async_16(target: Int, source: Int, exists: Int | None, when: Predicate) -
     asm(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(size)};", target, source, *size, when=when)
 
 
-def cp_async_4(target: Int, source: Int, when: Int) -> None:
+def cp_async_4(target: Int, source: Int, when: Predicate) -> None:
     asm("cp.async.ca.shared.global [$0], [$1], 4;", target, source, when=when)
 
 
@@ -79,8 +79,9 @@ def ldmatrix(address: Int, transposed: bool) -> list[Register]:
     return list(asm(text, address, returns=[integer_type()] * 4))
 
 
-def ld_shared_floats(address: Int) -> list[Register]:
-    return list(asm(f"ld.shared.v4.f32 {vector(0, 4)}, [$4];", address, returns=[ir.F32Type.get()] * 4))
+def ld_shared_floats(address: Int, count: int = 4) -> list[Register]:
+    text = f"ld.shared.v{count}.f32 {vector(0, count)}, [${count}];"
+    return list(asm(text, address, returns=[ir.F32Type.get()] * count))
 
 
 def _floats(first: int, count: int) -> tuple[str, str]:

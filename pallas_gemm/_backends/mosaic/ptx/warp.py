@@ -1,6 +1,7 @@
 """A thread's place, and what the threads of a warp do together."""
 
 from jax.experimental.mosaic.gpu import utils
+from jaxlib.mlir.dialects import arith
 
 from pallas_gemm._backends.mosaic.ptx.values import Int, asm, integer_type
 from pallas_gemm._backends.mosaic.types import Register
@@ -39,7 +40,9 @@ def shfl(mode: str, value: Register, lane: Int | int) -> Register:
 
 
 def shfl_from_quad(value: Int, place: int) -> Int:
-    """The value of one of the four neighbouring lanes that this one is among."""
+    """The value of one of the four neighbouring lanes that this one is among. A constant stays as it is."""
+    if isinstance(value.value.owner, arith.ConstantOp):
+        return value
     return Int(asm(f"shfl.sync.idx.b32 $0, $1, {place}, {28 << 8 | 31}, -1;", value, returns=integer_type()))
 
 

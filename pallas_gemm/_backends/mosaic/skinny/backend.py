@@ -14,9 +14,11 @@ def why_not(problem: Problem, device: Device) -> str | None:
         return f"it needs an NVIDIA GPU from SM90 on, and the device is {device.arch}"
     if problem.groups is not None:
         return "it takes no groups"
-    if problem.w_dtype.itemsize != 2:
-        return f"w is {problem.w_type}, and must be bfloat16 or float16"
-    return operands.why_not(problem)
+    if problem.w_bits > 16:
+        return f"w is {problem.w_type}, and must have at most 16 bits"
+    if problem.w_bits < 16 and not problem.transpose_rhs:
+        return "it decodes only weights that are [N, K]"
+    return operands.why_not_on_tensor_cores(problem)
 
 
 def why_slow(problem: Problem, device: Device) -> str | None:
@@ -44,7 +46,7 @@ def config_fault(problem: Problem, config: SkinnyConfig, device: Device) -> str 
 def run(problem: Problem, arrays: Arrays, config: SkinnyConfig, device: Device) -> jax.Array:
     from pallas_gemm._backends.mosaic.skinny import kernel, plan
 
-    arrays = operands.prepared(problem, arrays, problem.w_dtype)
+    planned = plan.Plan(problem, config, operands.gate_and_up_are_interleaved(problem, arrays.w))
+    arrays = operands.prepared(problem, arrays, planned.x_dtype)
     arrays = arrays._replace(x=arrays.x.reshape(problem.batch, problem.m, -1))
-    interleaved = operands.gate_and_up_are_interleaved(problem, arrays.w)
-    return kernel.run(plan.Plan(problem, config, interleaved), arrays, device)[0]
+    return kernel.run(planned, arrays, device)[0]

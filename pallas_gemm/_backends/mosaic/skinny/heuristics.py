@@ -53,6 +53,9 @@ def _direct(problem: Problem, device: Device) -> SkinnyConfig | None:
 
 
 def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
+    if problem.w_bits < 16:
+        choices = itertools.product(_WIDTHS, (256, 512), (1, 2))
+        return [each for choice in choices if fault(Plan(problem, each := _decoding(problem, *choice)), device) is None]
     configs = (_config(problem, device, *choice) for choice in itertools.product(_WIDTHS, (1, 2, 3, 4)))
     dots = (_dot(problem, device, tile_n) for tile_n in (1, 2, 4))
     shorts = (SkinnyConfig(method="short", tile_n=tile_n, tile_k=64, stages=2) for tile_n in (64, 128))
@@ -61,6 +64,8 @@ def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
 
 @functools.lru_cache(maxsize=1024)
 def default_config(problem: Problem, device: Device) -> SkinnyConfig:
+    if problem.w_bits < 16:
+        return _for_decoding(problem, device)
     direct = _direct(problem, device)
     return direct if direct and fault(Plan(problem, direct), device) is None else _with_ring(problem, device)
 
@@ -87,3 +92,23 @@ def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
     if tiles(tile_n) < 0.75 * device.cores and tile_n > narrowest:
         tile_n //= 2
     return _config(problem, device, tile_n, max((split for split in (2, 3, 4) if fits(tile_n, split)), default=1))
+
+
+def _decoding(problem: Problem, tile_n: int, line_bytes: int, split_k: int) -> SkinnyConfig:
+    stages = 4 if tile_n * line_bytes <= 8192 else 2
+    return SkinnyConfig(tile_n=tile_n, tile_k=8 * line_bytes // problem.w_bits, stages=stages, split_k=split_k)
+
+
+def _for_decoding(problem: Problem, device: Device) -> SkinnyConfig:
+    """Several CTAs share a multiprocessor, and each reads x, which only a wide tile pays for."""
+    widest = 32 if problem.m <= 4 else 64 if problem.m <= 8 else 128
+    widths = [
+        width
+        for width in (128, 64, 32, 16)
+        if 16 * (2 if problem.gating else 1) * (1 + (problem.m > 4)) <= width <= max(widest, 64)
+    ]
+    ctas = {width: Plan(problem, SkinnyConfig(tile_n=width)).tiles for width in widths}
+    tile_n = next((width for width in widths if width <= widest and ctas[width] >= 1.5 * device.cores), widths[-1])
+    split_k = 2 if ctas[tile_n] < 1.5 * device.cores and problem.k >= 4096 else 1
+    configs = (_decoding(problem, tile_n, line_bytes, split_k) for line_bytes in (512, 256, 128)[tile_n > 32 :])
+    return next(config for config in configs if fault(Plan(problem, config), device) is None)

@@ -26,7 +26,7 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
         accumulators.declare(sums.numbers.stop)
         tile, pairs = plan.own_tile(), zip(problem.outputs, outputs, strict=True)
         stores = [DirectStore(output, layout, out, split_k.ROWS, plan.out_width) for output, out in pairs]
-        finish = TileEpilogue(problem, refs, stores, tile, plan.strips)
+        finish = TileEpilogue(problem, refs, stores, tile, plan.strips, mainloop.remainder(refs))
         mainloop.run(Work(refs, tile, sums, finish, DependentLaunch(plan.config.dependent_launch)), scratch[0])
 
     return launch.launch(

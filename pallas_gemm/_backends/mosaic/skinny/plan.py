@@ -3,10 +3,12 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, SWAPPED, UNSWAPPED, Layout
 from pallas_gemm._backends.mosaic.ops.launch import CLUSTER_AXIS
+from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.schedule import Tile, ceil_div, quotient, round_up
 from pallas_gemm.configs import SkinnyConfig
@@ -19,6 +21,11 @@ class Plan:
     problem: Problem
     config: SkinnyConfig
     interleaved: bool = False  # Gate and up alternate in one array. Checks assume not, which needs no less.
+
+    @property
+    def x_dtype(self) -> np.dtype:
+        """The type that the kernel takes `x` in, and multiplies in."""
+        return common_dtype(self.problem.x_dtype, self.problem.w_dtype)
 
     @property
     def layout(self) -> Layout:

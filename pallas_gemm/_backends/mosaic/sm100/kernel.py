@@ -212,7 +212,7 @@ class _Cta:
                 stored,
                 index,
                 mainloop.epilogue_warpgroups,
-                mainloop.remainder,
+                mainloop.remainder(self.refs),
             )
             if has_expert:
                 position = mainloop.finish(self._work(tile), epilogue, position)

@@ -114,5 +114,5 @@ class Cta:
         """It is for the consumer's columns of the tile."""
         plan = self.plan
         own = tile._replace(column=tile.column + self.first_column(consumer, plan.strips * COLUMNS))
-        stores, remainder = self.stores(consumer), plan.mainloop.remainder
+        stores, remainder = self.stores(consumer), plan.mainloop.remainder(self.refs)
         return TileEpilogue(plan.mainloop.problem, self.refs, stores, own, plan.strips, remainder)

@@ -53,12 +53,12 @@ def row_scales(layout: Layout, rows: int, strips: Ref, strip: Scalar, first: Sca
 
 
 def promote(layout: Layout, total: Fragment, partial: Fragment, scale: jax.Array, by_row: Fragment | None) -> Fragment:
-    """Returns `total + partial * (scale * by_row)`."""
+    """Returns `total + partial * (scale * by_row)`, where `scale` is a scalar or a fragment."""
     if interpreting():
         return total + partial * (scale if by_row is None else by_row * scale)
 
     def emit(_: Lowering, total: Lowered, partial: Lowered, scale: Lowered, by_row: Lowered | None) -> Lowered:
-        scales = [Int.of(scale).value] * (2 * total.registers.size)
+        scales = registers(scale) if scale.shape else [Int.of(scale).value] * (2 * total.registers.size)
         if by_row is not None:  # LLVM merges the many equal products.
             scales = [*map(arith.mulf, scales, registers(by_row))]
         pairs = (itertools.batched(values, 2) for values in (registers(partial), scales, registers(total)))

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.dependent_launch import DependentLaunch
@@ -16,7 +17,8 @@ from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._formats.qarray import QArray
 
 MOST_STAGES = 32
 
@@ -39,6 +41,10 @@ class Mainloop[S](abc.ABC):
 
     kernel_name: ClassVar[str]
 
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(plan: Plan) -> bool: ...
+
     @abc.abstractmethod
     def fault(self, device: Device) -> str | None:
         """The first field of the tile's shape that cannot work, with its limit."""
@@ -55,6 +61,15 @@ class Mainloop[S](abc.ABC):
     @abc.abstractmethod
     def run(self, work: Work, scratch: S) -> None:
         """Multiplies the tile and finishes it."""
+
+    def remainder(self, refs: Arrays) -> float:
+        """A factor that the sums lack, for the global scale to make up."""
+        return 1.0
+
+    def sources(self, work: Work) -> list[tuple[Ref | QArray, Scalar]]:
+        """The operand and the first column of each part of the tile's weights."""
+        problem, parts = self.plan.problem, range(self.plan.parts)
+        return [operands.weight_source(problem, work.refs.w, work.tile.column, part) for part in parts]
 
     def in_mma_tiles(self, parts: Sequence[jax.Array]) -> jax.Array:
         """For a twin: the lines of each part of the weights, in the order and with the gaps that the epilogue reads."""

@@ -16,7 +16,7 @@ from jax import lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_gemm._backends import operands, refusal
+from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.epilogue import Reader
 from pallas_gemm._backends.mosaic.ops import launch, mma, thread_sums
@@ -24,11 +24,13 @@ from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.skinny.mainloops.base import Mainloop, Work, is_power_of_two
+from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.types import MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import native
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.schedule import LANES, ceil_div
 from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._formats.qarray import values_of
 
 _UNIT = 8  # A thread loads so many elements of K at once.
 _LINE = 64  # A line of the cache holds so many.
@@ -90,6 +92,8 @@ class _DirectMainloop(Mainloop[Ref | None]):
         plan, config, refuse = self.plan, self.plan.config, functools.partial(refusal, self.plan.config)
         if not plan.problem.transpose_rhs:
             return refuse("method", "'ring' unless the weights are [N, K]")
+        if plan.problem.w_bits != 16:
+            return refuse("method", "'ring' for 8-bit and 4-bit weights")
         for field, value in (("swap", True), ("split_k", 1)):
             if getattr(config, field) != value:
                 return refuse(field, f"{value} with method={config.method!r}")
@@ -112,8 +116,7 @@ class _DirectMainloop(Mainloop[Ref | None]):
 
     def run(self, work: Work, scratch: Ref | None) -> None:
         plan, tile, depth = self.plan, work.tile, self.plan.stages * self.plan.config.tile_k
-        sources = [operands.weight_source(plan.problem, work.refs.w, tile.column, part) for part in range(plan.parts)]
-        weights = [_Lines(source, jnp.int32(tile.expert), column) for source, column in sources]
+        weights = [_Lines(values_of(w), jnp.int32(tile.expert), column) for w, column in self.sources(work)]
         x = _Lines(work.refs.x, jnp.int32(tile.batch), tile.row)
 
         def take_round(index: Scalar, _: None) -> None:
@@ -143,6 +146,10 @@ class DotMainloop(_DirectMainloop):
     k_multiple = WARPGROUP_K
     tile_widths = 1, 8
     _MOST_ROWS = 4
+
+    @staticmethod
+    def accepts(plan: Plan) -> bool:
+        return plan.config.method == "dot"
 
     @property
     def warpgroups(self) -> int:
@@ -201,6 +208,10 @@ class ShortMainloop(_DirectMainloop):
 
     k_multiple = _LINE
     tile_widths = 64, 128
+
+    @staticmethod
+    def accepts(plan: Plan) -> bool:
+        return plan.config.method == "short"
 
     @property
     def _loaded_registers(self) -> int:

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends import operands, refusal
+from pallas_gemm._backends import refusal
 from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.epilogue import ColumnInputs
 from pallas_gemm._backends.mosaic.ops import cp_async, launch, mma, split_k, sync
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
@@ -23,32 +24,39 @@ from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring, wrap
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.skinny.mainloops.base import MOST_STAGES, Mainloop, Work, is_power_of_two
+from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.types import Register
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._formats.qarray import values_of
 
-_WARPS = 4
+WARPS = 4
 _SLICE = 32  # A warp takes so many elements of K at a time, which is one ldmatrix of operand B.
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     w: Ref
     x: Ref
     stages: Ring
     addends: split_k.Scratch
 
 
-class RingMainloop(Mainloop[_Scratch]):
+class RingMainloop(Mainloop[Scratch]):
     kernel_name = "pallas_gemm_skinny"
+    x_unit_offset = staticmethod(cp_async.unit_offset)
+
+    @staticmethod
+    def accepts(plan: Plan) -> bool:
+        return plan.config.method == "ring"
 
     @functools.cached_property
-    def _warps_n(self) -> int:
+    def warps_n(self) -> int:
         """Warps side by side. Along K they read x once between them, but need more registers and adding up."""
         plan, config = self.plan, self.plan.config
-        most = min(_WARPS, config.tile_n // plan.mma_columns)
+        most = min(WARPS, config.tile_n // plan.mma_columns)
         registers = 64 if plan.tile_m > 32 else 32
-        wanted = max(ceil_div(config.tile_n * plan.tile_m, 32 * registers), _WARPS * _SLICE // config.tile_k)
+        wanted = max(ceil_div(config.tile_n * plan.tile_m, 32 * registers), WARPS * _SLICE // config.tile_k)
         return most if plan.problem.k <= 256 else min(most, 1 << (wanted - 1).bit_length())
 
     @property
@@ -58,7 +66,7 @@ class RingMainloop(Mainloop[_Scratch]):
             ctas=plan.config.split_k,
             rows=plan.tile_m,
             columns=plan.config.tile_n,
-            warps_along_k=_WARPS // self._warps_n,
+            warps_along_k=WARPS // self.warps_n,
             strips=plan.strips,
             parts=plan.gate_parts,
             warps_across=min(ceil_div(plan.part_width, 16), 4),
@@ -66,7 +74,8 @@ class RingMainloop(Mainloop[_Scratch]):
 
     @property
     def _stage_bytes(self) -> int:
-        return (self.plan.config.tile_n + self.plan.x_rows) * self.plan.config.tile_k * 2
+        plan = self.plan
+        return (plan.config.tile_n * plan.problem.w_bits // 8 + plan.x_rows * 2) * plan.config.tile_k
 
     def stages_that_fit(self, device: Device) -> int:
         # Mosaic starts each of three buffers at a multiple of 1 KiB, and the barriers follow.
@@ -77,9 +86,11 @@ class RingMainloop(Mainloop[_Scratch]):
         narrowest = plan.mma_columns * plan.gate_parts
         if not is_power_of_two(config.tile_n, narrowest, 256):
             return refuse("tile_n", f"a power of two from {narrowest} to 256, for this product with swap={config.swap}")
-        shallowest = max(64, _WARPS * _SLICE * plan.mma_columns // config.tile_n)
+        shallowest = max(64, WARPS * _SLICE * plan.mma_columns // config.tile_n)
         if not is_power_of_two(config.tile_k, shallowest, 4096):
             return refuse("tile_k", f"a power of two from {shallowest} to 4096, so that every warp has work")
+        if reason := self.shape_fault():
+            return reason
         most = self.stages_that_fit(device)
         if most < 1:
             return refuse("tile_k", f"less: one stage of {self._stage_bytes} bytes does not fit shared memory")
@@ -87,23 +98,31 @@ class RingMainloop(Mainloop[_Scratch]):
             return refuse("stages", f"at most {most}, which is what shared memory holds of this tile")
         return None
 
+    def shape_fault(self) -> str | None:
+        """What else a tile must satisfy, once its sizes are powers of two."""
+        return None
+
     def threads(self, device: Device) -> int:
         return 2
 
-    def scratch(self) -> _Scratch:
+    def _stored[T: (int, Scalar)](self, k: T) -> T:
+        """So many stored elements hold `k` weights."""
+        return k >> 1 if self.plan.problem.w_bits == 4 else k
+
+    def scratch(self) -> Scratch:
         plan, tile_k, dtype = self.plan, self.plan.config.tile_k, self.plan.problem.w_dtype
-        part = (plan.part_width, tile_k) if plan.problem.transpose_rhs else (tile_k, plan.part_width)
-        return _Scratch(
+        part = (plan.part_width, self._stored(tile_k)) if plan.problem.transpose_rhs else (tile_k, plan.part_width)
+        return Scratch(
             w=shared_memory((plan.stages * plan.parts, *part), dtype),
-            x=shared_memory((plan.stages, plan.x_rows, tile_k), dtype),
+            x=shared_memory((plan.stages, plan.x_rows, tile_k), plan.x_dtype),
             stages=Ring.scratch(plan.stages, writes=sync.arrivals_of(plan.parts + 1), readers=1),
             addends=self._reduction.scratch(plan.tiles),
         )
 
     @property
-    def _across(self) -> int:
+    def across(self) -> int:
         """A warp's instructions along N."""
-        return self.plan.config.tile_n // self.plan.mma_columns // self._warps_n
+        return self.plan.config.tile_n // self.plan.mma_columns // self.warps_n
 
     @property
     def _down(self) -> int:
@@ -112,51 +131,57 @@ class RingMainloop(Mainloop[_Scratch]):
     @property
     def _copies(self) -> int:
         """A small tile's products go to several accumulators in turn, or each would wait for the last."""
-        return max(4 // (self._across * self._down), 1)
+        return max(4 // (self.across * self._down), 1)
 
     def sums(self, twin: Ref) -> Accumulators:
-        return Accumulators(twin, self._copies * self._across, 4 * self._down)
+        return Accumulators(twin, self._copies * self.across, 4 * self._down)
 
-    def run(self, work: Work, scratch: _Scratch) -> None:
+    def run(self, work: Work, scratch: Scratch) -> None:
         # As two branches, the producer's code comes first, and is fetched with the kernel's start.
         pl.when(launch.warpgroup() == 0)(lambda: self._produce(work, scratch))
         pl.when(launch.warpgroup() != 0)(lambda: self._consume(work, scratch))
 
-    def _produce(self, work: Work, scratch: _Scratch) -> None:
-        plan, problem, ring = self.plan, self.plan.problem, scratch.stages
-        tile = EqualSteps(plan.steps, plan.config.split_k).of(work.tile)
+    def first_k(self, work: Work, index: Scalar) -> Scalar:
+        """Where the CTA's step `index` starts."""
+        plan, problem = self.plan, self.plan.problem
         # With this stride, equal steps would crowd a few banks. But CTAs apart in K no longer share their trips for x.
-        staggers = problem.m <= 16 and problem.transpose_rhs and problem.k % 4096 == 0
+        if problem.m <= 16 and problem.transpose_rhs and problem.k % 4096 == 0 and problem.w_bits == 16:
+            index = wrap(index + quotient(work.tile.column, plan.out_width), plan.steps)
+        return EqualSteps(plan.steps, plan.config.split_k).of(work.tile).step(index) * plan.config.tile_k
+
+    def _produce(self, work: Work, scratch: Scratch) -> None:
+        plan, ring = self.plan, scratch.stages
 
         def load_stage(index: jax.Array, slot: jax.Array) -> jax.Array:
             if plan.steps > plan.stages:
                 ring.wait_until_empty(slot, index)
-            step = wrap(index + quotient(tile.column, plan.out_width), plan.steps) if staggers else index
-            cp_async.load(self._copies_of(work, scratch, tile.step(step) * plan.config.tile_k, slot), ring.full, slot)
+            cp_async.load(self.copies_of(work, scratch, self.first_k(work, index), slot), ring.full, slot)
             return ring.after(slot)
 
         work.overlap.start()
-        launch.plain_loop(tile.steps, load_stage, jnp.int32(0))
+        launch.plain_loop(plan.steps, load_stage, jnp.int32(0))
         work.overlap.end()
-        ring.drain(tile.steps)
+        ring.drain(plan.steps)
 
-    def _copies_of(self, work: Work, scratch: _Scratch, k: Scalar, slot: jax.Array) -> list[cp_async.Copy]:
+    def copies_of(self, work: Work, scratch: Scratch, k: Scalar, slot: Scalar) -> list[cp_async.Copy]:
         """The weights' parts, then x."""
         plan, problem, tile, copies = self.plan, self.plan.problem, work.tile, []
         whole_k = problem.k == plan.config.split_k * plan.steps * plan.config.tile_k
         inside = whole_k and problem.out_n % plan.out_width == 0
-        for part in range(plan.parts):
-            source, column = operands.weight_source(problem, work.refs.w, tile.column, part)
-            down, across = (column, k) if problem.transpose_rhs else (k, column)
+        for part, (w, column) in enumerate(self.sources(work)):
+            source, (down, across) = values_of(w), (column, self._stored(k)) if problem.transpose_rhs else (k, column)
             copies.append(cp_async.Copy(source, tile.expert, down, across, scratch.w, slot * plan.parts + part, inside))
         inside = whole_k and problem.m % plan.x_rows == 0
-        return [*copies, cp_async.Copy(work.refs.x, tile.batch, tile.row, k, scratch.x, slot, inside)]
+        return [
+            *copies,
+            cp_async.Copy(work.refs.x, tile.batch, tile.row, k, scratch.x, slot, inside, self.x_unit_offset),
+        ]
 
-    def _consume(self, work: Work, scratch: _Scratch) -> None:
+    def _consume(self, work: Work, scratch: Scratch) -> None:
         plan, ring = self.plan, scratch.stages
 
         def emit(*places: Int) -> None:
-            mma.multiply(self._slices(work.sums, *places), plan.problem.w_dtype, plan.layout)
+            mma.multiply(self._slices(work.sums, *places), plan.x_dtype, plan.layout)
 
         def step(_: jax.Array, slot: jax.Array) -> jax.Array:
             def factors() -> tuple[jax.Array, jax.Array]:
@@ -174,20 +199,31 @@ class RingMainloop(Mainloop[_Scratch]):
         ahead = work.finish.load_ahead()
         work.sums.zero()
         launch.plain_loop(plan.steps, step, jnp.int32(0))
+        self.finish(work, scratch, ahead)
+
+    def finish(self, work: Work, scratch: Scratch, ahead: list[ColumnInputs]) -> None:
         work.overlap.end()
         split = SplitK(self._reduction, scratch.addends, work.sums)
-        write = functools.partial(work.finish.write, split.read, plan.tile_m, ahead, position=0, is_mine=split.owns)
+        write = functools.partial(
+            work.finish.write, split.read, self.plan.tile_m, ahead, position=0, is_mine=split.owns
+        )
         split.exchange(write, functools.partial(self._addends, work.sums))
 
-    def _warp_place(self) -> tuple[Int, Int]:
-        """This warp's first column of the tile, and its place along K."""
-        warp = ptx.steady_thread_in_warpgroup() // 32
-        return warp % self._warps_n * (self.plan.config.tile_n // self._warps_n), warp // self._warps_n
+    def own_columns(self) -> list[Int]:
+        """Where in the tile each of this warp's instructions starts."""
+        first = ptx.steady_thread_in_warpgroup() // 32 % self.warps_n * (self.plan.config.tile_n // self.warps_n)
+        return [first + across * self.plan.mma_columns for across in range(self.across)]
+
+    def place_along_k(self) -> Int:
+        return ptx.steady_thread_in_warpgroup() // 32 // self.warps_n
+
+    def accumulators(self, sums: Accumulators, turn: int, across: int) -> range:
+        return sums.registers(turn % self._copies * self.across + across, 0, 8 * self._down)
 
     def _slices(self, sums: Accumulators, w: Int, x: Int, slot: Int) -> Iterator[mma.Slice]:
-        plan, tile_k, warps_k = self.plan, self.plan.config.tile_k, _WARPS // self._warps_n
+        plan, tile_k, warps_k = self.plan, self.plan.config.tile_k, WARPS // self.warps_n
         w, x = w + slot * (plan.config.tile_n * tile_k * 2), x + slot * (plan.x_rows * tile_k * 2)
-        lane, (first_column, k_place) = ptx.steady_thread_in_warpgroup() % 32, self._warp_place()
+        lane, columns, k_place = ptx.steady_thread_in_warpgroup() % 32, self.own_columns(), self.place_along_k()
 
         def load_x(first: Int, unit: Int) -> list[Register]:
             row = (first + lane % 8).at_most(plan.x_rows - 1)
@@ -213,16 +249,14 @@ class RingMainloop(Mainloop[_Scratch]):
         for turn in range(tile_k // _SLICE // warps_k):
             unit = (k_place + turn * warps_k) * (_SLICE // 8)
             xs = [both_halves(load_x, Int.of(down * plan.mma_rows), unit, plan.mma_rows) for down in range(self._down)]
-            for across in range(self._across):
-                ws = both_halves(load_w, first_column + across * plan.mma_columns, unit, plan.mma_columns)
+            for across in range(self.across):
+                ws = both_halves(load_w, columns[across], unit, plan.mma_columns)
                 for half in (0, 1):
-                    numbers = sums.registers(
-                        (2 * turn + half) % self._copies * self._across + across, 0, 8 * self._down
-                    )
+                    numbers = self.accumulators(sums, 2 * turn + half, across)
                     yield mma.Slice(numbers, ws[half], [each[half] for each in xs])
 
     def _addends(self, sums: Accumulators) -> Iterator[Addend]:
-        plan, lane, (first_column, k_place) = self.plan, ptx.steady_thread_in_warpgroup() % 32, self._warp_place()
+        plan, lane, k_place = self.plan, ptx.steady_thread_in_warpgroup() % 32, self.place_along_k()
         span = COLUMNS * (2 if plan.interleaved else 1)
 
         def addend(values: list[Register], column: Int, row_group: int, byte: Int) -> Addend:
@@ -230,10 +264,10 @@ class RingMainloop(Mainloop[_Scratch]):
             piece = column // span + row_group * plan.strips
             return Addend(values, piece, part + column % span // COLUMNS, column % COLUMNS // 16, byte, k_place)
 
-        for across, down in itertools.product(range(self._across), range(self._down)):
-            tiles = range(across, sums.mma_tiles, self._across)
+        for across, down in itertools.product(range(self.across), range(self._down)):
+            tiles = range(across, sums.mma_tiles, self.across)
             copies = [ptx.read_accumulators(sums.registers(tile, 8 * down, 8)) for tile in tiles]
-            values, column = [*map(ptx.add_floats, zip(*copies, strict=True))], first_column + across * plan.mma_columns
+            values, column = [*map(ptx.add_floats, zip(*copies, strict=True))], self.own_columns()[across]
             if plan.layout.swap_ab:  # The instruction's layout is then a fragment's.
                 yield addend(values, column, down, lane * 16)
                 continue

@@ -77,28 +77,23 @@ class Mainloop(Tiling, abc.ABC):
 
     @property
     def x_bits(self) -> int:
-        return self.w_bits
+        return self.problem.w_bits
 
-    @property
-    def w_bits(self) -> int:
-        return self.problem.w_format.bits if self.problem.w_format else 8 * self.problem.w_dtype.itemsize
-
-    @property
-    def remainder(self) -> float:
+    def remainder(self, refs: Arrays) -> float:
         """The sums lack this factor, which the global scale makes up."""
         return 1.0
 
     @property
     def depth_step(self) -> int:
         """A stage's elements of K are a multiple of this."""
-        step = 8 * SLICE_BYTES // self.w_bits
+        step = 8 * SLICE_BYTES // self.problem.w_bits
         return step if self.problem.transpose_rhs else math.lcm(step, 8 * self.config.cluster_m)
 
     @property
     def depth(self) -> int:
         """By default a row of weights is 128 bytes, or 64 where `x` would otherwise fill the stage."""
-        is_short = self.w_bits < self.x_bits and self.config.tile_m > 64
-        return self.config.tile_k or 8 * tma.ROW_BYTES // self.w_bits // (2 if is_short else 1)
+        is_short = self.problem.w_bits < self.x_bits and self.config.tile_m > 64
+        return self.config.tile_k or 8 * tma.ROW_BYTES // self.problem.w_bits // (2 if is_short else 1)
 
     @property
     def steps(self) -> int:
@@ -119,7 +114,7 @@ class Mainloop(Tiling, abc.ABC):
             return min((rows if each.is_transposed else columns) * each.dtype.itemsize for each in self.problem.outputs)
         if field == "w_swizzle" and not self.problem.transpose_rhs:
             return self.w_run * self.problem.w_dtype.itemsize
-        return self.depth * (self.x_bits if field == "x_swizzle" else self.w_bits) // 8
+        return self.depth * (self.x_bits if field == "x_swizzle" else self.problem.w_bits) // 8
 
     def swizzle(self, field: str) -> int:
         return getattr(self.config, field) or math.gcd(self.minor_bytes(field), tma.ROW_BYTES)
@@ -132,7 +127,7 @@ class Mainloop(Tiling, abc.ABC):
     @functools.cached_property
     def w(self) -> Operand:
         dtype, lines = self.problem.w_dtype, self.config.tile_n // self.cta_group
-        depth = self.depth * self.w_bits // 8 // dtype.itemsize
+        depth = self.depth * self.problem.w_bits // 8 // dtype.itemsize
         return Operand(lines, depth, dtype, self.swizzle("w_swizzle"), self.problem.transpose_rhs)
 
     def loaders(self) -> list[Loader[Any]]:

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.loaders import Loader
+from pallas_gemm._backends.mosaic.ops import fragments
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, accumulators
 from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
@@ -22,6 +23,7 @@ from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm._core.types import Scalar
+from pallas_gemm._formats import FORMATS
 from pallas_gemm._formats.qarray import QArray, with_leaves
 
 _BLOCK = 128  # So many elements of K share a scale, and so many lines of weights.
@@ -41,12 +43,15 @@ class BlockwiseMainloop(PlainMainloop):
 
     @staticmethod
     def accepts(problem: Problem) -> bool:
-        x_format, w_format = problem.x_format, problem.w_format
-        x_suits = problem.x_dtype.itemsize == 1 and (x_format is None or x_format.block_k == _BLOCK)
-        # No fragment may lie across two blocks of scales.
-        starts = [start for _, start, _ in problem.planes] + [problem.out_n] * (problem.gating == "halves")
-        w_suits = w_format is None or (w_format.block_rows > 1 and all(start % _BLOCK == 0 for start in starts))
-        return x_suits and w_suits and problem.w_dtype.itemsize == 1 and problem.transpose_rhs
+        return operands.multiplies_in_fp8(problem)
+
+    @property
+    def _scales_each_row(self) -> bool:
+        return operands.has_block_scales(self.problem.x_format)
+
+    @property
+    def _scales_each_column(self) -> bool:
+        return operands.has_scales_by_column(self.problem, _BLOCK)
 
     def rules(self) -> Iterator[Rule]:
         yield "tile_k", self.depth == _BLOCK, f"None or {_BLOCK} for {self.description}"
@@ -58,11 +63,13 @@ class BlockwiseMainloop(PlainMainloop):
         return ScaleLoader(self, "x", ceil_div(self.own_shape[0], LANES), 1, np.dtype(np.float32))
 
     def loaders(self) -> list[Loader[Any]]:
-        return [*super().loaders(), self._scale_loader] if self.problem.x_format else super().loaders()
+        return [*super().loaders(), self._scale_loader] if self._scales_each_row else super().loaders()
 
     def prepared(self, arrays: Arrays) -> Arrays:
         arrays = super().prepared(arrays)
-        if not isinstance(arrays.x, QArray):
+        if self._scales_each_column:
+            arrays = arrays._replace(w=tuple(map(_with_scales_by_row, arrays.w)))
+        if not self._scales_each_row:
             return arrays
         return arrays._replace(x=with_leaves(arrays.x, scales=operands.aligned(arrays.x.scales.transpose(1, 2, 0))))
 
@@ -82,8 +89,12 @@ class BlockwiseMainloop(PlainMainloop):
         def load_w_scales(step: Scalar) -> list[_ByPart]:
             return [[self._w_scale(epilogue, step, turn, part) for part in parts] for turn in turns]
 
+        def ahead(step: Scalar) -> list[_ByPart]:
+            """Loading a step ahead hides a miss, but a scale for each column would take too many registers."""
+            return [] if self._scales_each_column else load_w_scales(step)
+
         def step(index: jax.Array, carry: _Carry) -> _Carry:
-            (totals, w_scales), following = carry, load_w_scales(index + 1)  # A step ahead, to hide a miss.
+            totals, w_scales, following = carry[0], carry[1] or load_w_scales(index), ahead(index + 1)
             x_scales = work.pipeline.with_stage(
                 position + index, lambda slot: self._x_scales(work, epilogue, slot, turns)
             )
@@ -94,16 +105,19 @@ class BlockwiseMainloop(PlainMainloop):
             return work.pipeline.with_accumulator(position + index, promote), following
 
         zeros = [[accumulators.zeros(self.layout, self.fragment_rows)] * self.parts for _ in turns]
-        totals, _ = plain_loop(self.steps, step, (zeros, load_w_scales(0)))
+        totals, _ = plain_loop(self.steps, step, (zeros, ahead(0)))
         for turn in turns:
             pl.when(turn < epilogue.turns)(functools.partial(epilogue.write, turn, totals[turn].__getitem__))
         return position + self.steps
 
     def _w_scale(self, epilogue: Epilogue, step: Scalar, turn: int, part: int) -> jax.Array:
-        """A fragment's lines of weights share one scale."""
+        """A fragment's lines of weights share one scale, or else get a fragment of them."""
         w, line = self.weights(epilogue.refs, epilogue.own.column + epilogue.corner(turn)[1], part, self.layout.columns)
-        if not isinstance(w, QArray):
+        if not operands.has_block_scales(self.problem.w_format):
             return jnp.float32(1)
+        if self._scales_each_column:
+            start = epilogue.own.expert, step, line
+            return fragments.load(self.layout, self.fragment_rows, w.scales, start, row_step=0, transposed=True)
         _, rows, count = w.scales.shape
         return w.scales[
             epilogue.own.expert, jnp.minimum(quotient(line, _BLOCK), rows - 1), jnp.minimum(step, count - 1)
@@ -111,7 +125,7 @@ class BlockwiseMainloop(PlainMainloop):
 
     def _x_scales(self, work: Work, epilogue: Epilogue, slot: jax.Array, turns: range) -> list[Fragment | None]:
         """Returns a fragment of its rows' scales for each turn. Turns with the same rows share one."""
-        if self.problem.x_format is None:
+        if not self._scales_each_row:
             return [None for _ in turns]
         loader, rows = self._scale_loader, self.fragment_rows
 
@@ -137,3 +151,7 @@ class BlockwiseMainloop(PlainMainloop):
         if not self.config.swap and (turn + 1) * epilogue.warpgroups <= epilogue.most_fragments:
             return add()  # Sums of rows that are not there do no harm, and branches would slow all others.
         return lax.cond(turn < epilogue.turns, add, lambda: totals)
+
+
+def _with_scales_by_row(w: QArray) -> QArray:
+    return with_leaves(w, scales=jnp.repeat(w.scales, FORMATS[w.format].block_rows, axis=1))

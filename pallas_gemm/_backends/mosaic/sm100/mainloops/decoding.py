@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_gemm._backends.mosaic.decode.decoders import DECODERS
+from pallas_gemm._backends.mosaic.decode.decoders import decoder_for
 from pallas_gemm._backends.mosaic.loaders import Loader
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.tcgen05 import Operand, Slot, tensor_memory
@@ -18,7 +18,7 @@ from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Transform, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Slots
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import round_up
 from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm.configs import BlackwellConfig
@@ -45,9 +45,8 @@ class DecodingMainloop(Mainloop):
     def x_bits(self) -> int:
         return 8 * self.x_dtype.itemsize
 
-    @property
-    def remainder(self) -> float:
-        return DECODERS[self.problem.w_type].remainder if self.problem.w_format else 1.0
+    def remainder(self, refs: Arrays) -> float:
+        return decoder_for(refs.w[0], self.x_dtype).remainder if self.problem.w_format else 1.0
 
     @property
     def depth_step(self) -> int:
@@ -89,12 +88,12 @@ class DecodingMainloop(Mainloop):
 
     def transform_tile(self, work: Work, warpgroup: Scalar, position: jax.Array) -> jax.Array:
         runs, half = list(self.weight_runs(work.refs, work.tile)), self.depth // _WARPGROUPS
-        decode = Decode(self.w, self._decoded, self.problem.w_type, half, warpgroup * half)
+        decode = Decode(self.w, self._decoded, half, warpgroup * half)
 
-        def load_scales(step: Scalar) -> list[Held]:
+        def load_scales(step: Scalar) -> list[Held[jax.Array]]:
             return [decode.load_scales(w, work.tile.expert, line, step) for w, line in runs]
 
-        def write(step: Scalar, slots: Slots, scales: list[Held]) -> list[Held]:
+        def write(step: Scalar, slots: Slots, scales: list[Held[jax.Array]]) -> list[Held[jax.Array]]:
             following = load_scales(step + 1)
             source, target = Slot(work.stages[0], slots.stage), Slot(work.transformed[0], slots.transformed)
             decode.store([w for w, _ in runs], scales, source, target)

@@ -115,8 +115,7 @@ class Mainloop[C](abc.ABC):
         """Whether they can be loaded before the products, which then hide those loads."""
         return True
 
-    @property
-    def remainder(self) -> float:
+    def remainder(self, refs: Arrays) -> float:
         """A factor that the sums lack, for the global scale to make up."""
         return 1.0
 
@@ -136,17 +135,13 @@ class Mainloop[C](abc.ABC):
         return common_dtype(self.problem.x_dtype, self.problem.w_dtype)
 
     @property
-    def w_bits(self) -> int:
-        return self.problem.w_format.bits if self.problem.w_format else 8 * self.problem.w_dtype.itemsize
-
-    @property
     def w_row_bytes(self) -> int:
         return tma.ROW_BYTES
 
     @property
     def depth(self) -> int:
         """The elements of K in a stage."""
-        return self.w_row_bytes * 8 // self.w_bits
+        return self.w_row_bytes * 8 // self.problem.w_bits
 
     @property
     def x_boxes(self) -> int:

@@ -10,14 +10,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Pair
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, Pair, paired_alike, pairs_in
+from pallas_gemm._backends.mosaic.decode.scales import block_length
 from pallas_gemm._backends.mosaic.ops import mma, tma, wgmma
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.types import Register
-from pallas_gemm._formats import Format
 
 _QUAD = 4  # Threads that share columns.
 _RUN = 32  # Elements of K. Each thread of a quad holds the scales of one run out of every four.
@@ -29,15 +29,15 @@ def _place_in_quad() -> Int:
     return ptx.steady_thread_in_warpgroup() % _QUAD
 
 
-def held_scales(format: Format | None, depth: int) -> list[tuple[int, int]]:
+def held_scales(mainloop: Mainloop) -> list[tuple[int, int]]:
     """The scales that a quad's first thread holds of an MMA tile in a step, each as (column, first k)."""
-    depths = range(0, depth, format.block_k) if format else ()
+    depths = range(0, mainloop.depth, block_length(mainloop.problem.w_format))
     return [(half, k) for k in depths if k % SPAN < _RUN for half in _HALVES]
 
 
-def scale_place(format: Format, half: int, k: int) -> tuple[Int, Int]:
-    """What this thread holds for one of `held_scales`, as (column, scale within the step)."""
-    return wgmma.own_line() + half, (_place_in_quad() * _RUN + k) // format.block_k
+def scale_place(half: int, k: int) -> tuple[Int, Int]:
+    """The column and the k whose scale this thread holds, for one of `held_scales`."""
+    return wgmma.own_line() + half, _place_in_quad() * _RUN + k
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,15 +50,14 @@ class DecodedOperands:
     rows: int
     w: Int  # The address of this consumer's weights in the slot.
     x: Int
-    multipliers: Sequence[dict[tuple[int, int], Int]]  # For each MMA tile, by `held_scales`.
+    factors: Sequence[dict[tuple[int, int], Factors]]  # For each MMA tile, by `held_scales`.
 
-    def _decode(self, pair: Pair, multiplier: Int | None) -> Register:
-        return self.decoder.decode(pair, multiplier, ptx.type_name(self.mainloop.x_dtype)).value
+    def _decode(self, pair: Pair, factors: Factors) -> Register:
+        return self.decoder.decode(pair, factors).value
 
-    def _own_multiplier(self, tile: int, half: int, k: int) -> Int | None:
+    def _own_factors(self, tile: int, half: int, k: int) -> Factors:
         """For `k` in the first run of four."""
-        format = self.mainloop.problem.w_format
-        return self.multipliers[tile][half, k - k % format.block_k] if format else None
+        return self.factors[tile][half, k - k % block_length(self.mainloop.problem.w_format)]
 
     def _w_address(self, row: Int, byte: Int, rows_on: int, bytes_on: int) -> Int:
         """Written so that all a step's addresses follow from one register."""
@@ -77,7 +76,7 @@ class DecodedOperands:
             2 // mainloop.mma_tiles,
         )
 
-        def fetch(k: int) -> list[list[list[tuple[Pair, Int | None]]]]:
+        def fetch(k: int) -> list[list[list[tuple[Pair, Factors]]]]:
             return [self._fetch_run(tile, k) for tile in range(mainloop.mma_tiles)]
 
         run = fetch(0)
@@ -91,16 +90,14 @@ class DecodedOperands:
             ptx.wgmma_mma_async(sums, (kind, kind), left, right, accumulate=Int.of(1) if k else accumulate)
             ptx.wgmma_wait_group(1)  # Frees the registers of the two before.
 
-    def _fetch_run(self, tile: int, k: int) -> list[list[tuple[Pair, Int | None]]]:
+    def _fetch_run(self, tile: int, k: int) -> list[list[tuple[Pair, Factors]]]:
         """What goes into the four registers of each of a run's two instructions."""
-        format, holder = self.mainloop.problem.w_format, k // _RUN % _QUAD
-        share = functools.cache(
-            lambda own: ptx.shfl_from_quad(own, holder) if format and format.block_k <= _RUN else own
-        )
+        holder, is_own = k // _RUN % _QUAD, block_length(self.mainloop.problem.w_format) >= SPAN
+        share = functools.cache(lambda own: own if is_own else tuple(ptx.shfl_from_quad(each, holder) for each in own))
         pairs = {half: self._pairs_in_order(tile * COLUMNS, half, k) for half in _HALVES}
         return [
             [
-                (pairs[half][at // 8], share(self._own_multiplier(tile, half, k - holder * _RUN + at)))
+                (pairs[half][at // 8], share(self._own_factors(tile, half, k - holder * _RUN + at)))
                 for at in (first, first + 8)
                 for half in _HALVES
             ]
@@ -110,7 +107,7 @@ class DecodedOperands:
     def _pairs_in_order(self, first_row: int, half: int, k: int) -> list[Pair]:
         """This thread's two values out of every 8 in a run, for one of its columns."""
         column, own, eights = wgmma.own_line(), _place_in_quad(), range(k, k + _RUN, 8)
-        if self.mainloop.w_bits == 4:
+        if self.mainloop.problem.w_bits == 4:
             words = ptx.ld_shared_v4(self._w_address(column, Int.of(0), first_row + half, k // 2))
             return [Pair(ptx.mul_lo(ptx.prmt_byte(word, own), 0x1001)) for word in words]
         if self.mainloop.problem.transpose_rhs:
@@ -134,7 +131,7 @@ class DecodedOperands:
             rows = [self._own_x(top, k) for top in range(0, self.rows, 8)]
             for part, (tile, run) in itertools.product((0, 2), enumerate(runs)):
                 weights = [
-                    self._decode(pairs[4 * eight + at], self._own_multiplier(tile, half, k))
+                    self._decode(pairs[4 * eight + at], self._own_factors(tile, half, k))
                     for at in (part, part + 1)
                     for half, pairs in zip(_HALVES, run, strict=True)
                 ]
@@ -142,19 +139,20 @@ class DecodedOperands:
 
     def _own_run(self, rows_on: int, k: int) -> list[Pair]:
         """Four pairs for every 8 values: neighbours if they are bytes, and otherwise values 4 apart."""
-        run_bytes = _RUN * self.mainloop.w_bits // 8
+        run_bytes = _RUN * self.mainloop.problem.w_bits // 8
         words = [
             word
             for byte in range(0, run_bytes, 16)
             for word in ptx.ld_shared_v4(
                 self._w_address(
-                    wgmma.own_line(), _place_in_quad() * run_bytes, rows_on, k * self.mainloop.w_bits // 8 + byte
+                    wgmma.own_line(),
+                    _place_in_quad() * run_bytes,
+                    rows_on,
+                    k * self.mainloop.problem.w_bits // 8 + byte,
                 )
             )
         ]
-        if self.mainloop.w_bits == 8:
-            return [Pair(word, shift) for word in words for shift in (0, 16)]
-        return [Pair(bits, shift) for word in words for bits in (word, word // 256) for shift in (0, 4)]
+        return [pair for word in words for pair in pairs_in(word, self.mainloop.problem.w_bits)]
 
     def _own_x(self, top: int, k: int) -> list[Register]:
         """Four registers of one of 8 rows, paired as `_own_run` pairs the weights."""
@@ -162,6 +160,4 @@ class DecodedOperands:
         row = ptx.steady_thread_in_warpgroup() % 32 // _QUAD
         first = self.x + own // 2 * self._x_box_bytes + tma.swizzled(row, own % 2 * (2 * _RUN))
         words = ptx.ld_shared_v4((first ^ byte) + (box * self._x_box_bytes + top * tma.ROW_BYTES))
-        if self.mainloop.w_bits == 4:
-            words = [half for at in (0, 1) for half in ptx.prmt_zip(words[at], words[at + 2])]
-        return [word.value for word in words]
+        return paired_alike(words, self.mainloop.problem.w_bits)

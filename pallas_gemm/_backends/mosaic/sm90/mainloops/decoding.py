@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic.decode.decoders import DECODERS, Decoder
-from pallas_gemm._backends.mosaic.decode.scales import as_float
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, decoder_for
 from pallas_gemm._backends.mosaic.loaders.operands import RowLoader, WeightLoader, weights_behind
 from pallas_gemm._backends.mosaic.ops import sync, tma, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
@@ -19,10 +18,8 @@ from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, St
 from pallas_gemm._backends.mosaic.sm90.mainloops.decoded_operands import SPAN, DecodedOperands, held_scales, scale_place
 from pallas_gemm._backends.mosaic.types import Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.types import Scalar
-from pallas_gemm._formats.codec import decode
-from pallas_gemm._formats.qarray import QArray
 from pallas_gemm.configs import HopperConfig
 
 COSTS = {
@@ -33,6 +30,8 @@ COSTS = {
 
 _ACCUMULATORS = 128  # Of a thread's 232 registers.
 _MOST_ROWS_BY_MMA = 16
+_DEEPEST_ROWS = 224  # With more, three stages of 128 elements of K would leave no room for the stores.
+_SHALLOW = 64
 _SHAPES = (
     HopperConfig(tile_m=128, tile_n=256, pingpong=False),
     HopperConfig(tile_m=224, tile_n=128, pingpong=False),
@@ -41,12 +40,15 @@ _SHAPES = (
 )
 
 
-class DecodingMainloop(Mainloop[list[Held]]):
+type _Scales = list[Held[jax.Array]]
+
+
+class DecodingMainloop(Mainloop[_Scales]):
     """A step hands on the coming step's scales, for each MMA tile."""
 
     @staticmethod
     def accepts(problem: Problem) -> bool:
-        return problem.w_type in DECODERS
+        return problem.w_dtype.itemsize == 1
 
     @staticmethod
     def shapes(problem: Problem) -> tuple[HopperConfig, ...]:
@@ -76,15 +78,16 @@ class DecodingMainloop(Mainloop[list[Held]]):
     def has_registers_for_biases(self) -> bool:
         return self.mma_tiles * self.tallest // 2 < _ACCUMULATORS
 
-    @property
-    def remainder(self) -> float:
-        return self._decoder.remainder
+    def remainder(self, refs: Arrays) -> float:
+        return decoder_for(refs.w[0], self.x_dtype).remainder
 
     @property
     def w_row_bytes(self) -> int:
         """They are fewer where x would otherwise fill the stage, or where an MMA tile is 64 bytes wide."""
-        is_short = not self.problem.transpose_rhs or (self.w_bits == 4 and self.config.tile_m > 64)
-        return tma.ROW_BYTES // 2 if is_short else tma.ROW_BYTES
+        if self.config.tile_m > _DEEPEST_ROWS:
+            return _SHALLOW * self.problem.w_bits // 8
+        is_short = not self.problem.transpose_rhs or (self.problem.w_bits == 4 and self.config.tile_m > 64)
+        return tma.ROW_BYTES // (2 if is_short else 1)
 
     @property
     def x_boxes(self) -> int:
@@ -94,55 +97,42 @@ class DecodingMainloop(Mainloop[list[Held]]):
     def loaders(self) -> tuple[WeightLoader, RowLoader]:
         w, x = super().loaders
         assert isinstance(w, WeightLoader) and isinstance(x, RowLoader)
-        return dataclasses.replace(w, prefetches_scales=self.problem.w_format is not None), x
-
-    @property
-    def _decoder(self) -> Decoder:
-        return DECODERS[self.problem.w_type]
+        return dataclasses.replace(w, prefetches_scales=True), x
 
     @property
     def _by_mma(self) -> bool:
         """Whether the weights go to m16n8k16. If some heights took wgmma too, ptxas would wait after each."""
         return self.problem.transpose_rhs and self.tallest <= _MOST_ROWS_BY_MMA
 
-    def _load_scales(self, work: Work, step: Scalar) -> list[Held]:
-        if (format := self.problem.w_format) is None:
-            return [[] for _ in range(self.mma_tiles)]
-        in_step = self.depth // format.block_k
-        places = [functools.partial(scale_place, format, *each) for each in held_scales(format, self.depth)]
+    def _load_scales(self, work: Work, step: Scalar) -> _Scales:
+        places = [functools.partial(scale_place, *each) for each in held_scales(self)]
 
-        def of_tile(tile: int) -> Held:
+        def of_tile(tile: int) -> Held[jax.Array]:
             w, column = weights_behind(self.problem, work.refs, work.tile, tile * COLUMNS)
-            start = work.tile.expert, column, work.tile.step(step) * in_step
-            return weight_scales.load(w, start, (COLUMNS, in_step), places)
+            start = work.tile.expert, column, work.tile.step(step) * self.depth
+            return weight_scales.load(w, start, (COLUMNS, self.depth), places)
 
         return [*map(of_tile, range(self.mma_tiles))]
 
-    def start(self, work: Work) -> list[Held]:
+    def start(self, work: Work) -> _Scales:
         self.sums(work.twins).forget()
         if self._by_mma:
             self.sums(work.twins).zero()
         return self._load_scales(work, 0)
 
-    def step(self, stage: Stage, carry: list[Held]) -> list[Held]:
+    def step(self, stage: Stage, carry: _Scales) -> _Scales:
         stage.wait()
-        following = self._load_scales(stage.work, stage.step + 1)
+        w, following = stage.work.refs.w[0], self._load_scales(stage.work, stage.step + 1)
         if not self._by_mma:
-            self._add(stage, carry, self._decoder, DecodedOperands.by_wgmma, slice(None), stage.step)
+            self._add(stage, carry, decoder_for(w, self.x_dtype), DecodedOperands.by_wgmma, slice(None), stage.step)
             stage.release_previous()
             return following
         sync.sync_warpgroup()  # Unlike wgmma, nothing else keeps the warps in step.
         stage.release_previous()
-        add = functools.partial(self._add_by_mma, stage, carry)
-        if self._decoder.shortcut is None:
-            add(self._decoder)
-        else:
-            limit, quicker = self._decoder.shortcut
-            w = stage.work.refs.w[0]
-            weight_scales.branch_on_limit(w, carry, limit, lambda: add(quicker), lambda: add(self._decoder))
+        weight_scales.with_quickest_decoder(w, self.x_dtype, carry, functools.partial(self._add_by_mma, stage, carry))
         return following
 
-    def _add_by_mma(self, stage: Stage, scales: list[Held], decoder: Decoder) -> None:
+    def _add_by_mma(self, stage: Stage, scales: _Scales, decoder: Decoder) -> None:
         def add_span(start: int) -> None:
             self._add(stage, scales, decoder, lambda operands, _: operands.by_mma(start), slice(start, start + SPAN), 1)
 
@@ -154,34 +144,31 @@ class DecodingMainloop(Mainloop[list[Held]]):
     def _add(
         self,
         stage: Stage,
-        scales: list[Held],
+        scales: _Scales,
         decoder: Decoder,
         multiply: Callable[[DecodedOperands, Int], None],
         along_k: slice,
         accumulate: Scalar,
     ) -> None:
-        format, weights, sums = self.problem.w_format, stage.work.refs.w, self.sums(stage.work.twins)
+        weights, sums = stage.work.refs.w, self.sums(stage.work.twins)
         w, x = self.w_of(stage), self.x_of(stage)
 
-        def emit(_: Lowering, scale_bits: list[list[Lowered]], *places: Lowered) -> None:
+        def emit(_: Lowering, held: list[Held[Lowered]], *places: Lowered) -> None:
             w, w_row, x, x_row, accumulate = map(Int.of, places)
-            floats = [
-                [as_float(weights[tile % len(weights)], Int.of(each)) for each in bits]
-                for tile, bits in enumerate(scale_bits)
-            ]
-            multipliers = [
-                dict(zip(held_scales(format, self.depth), map(decoder.multiplier, each), strict=True))
-                for each in floats
+            factors = [
+                {
+                    place: weight_scales.factors(weights[tile % len(weights)], decoder, each, at)
+                    for at, place in enumerate(held_scales(self))
+                }
+                for tile, each in enumerate(held)
             ]
             w, x = w + w_row * self.w_row_bytes, x + x_row * tma.ROW_BYTES
-            multiply(DecodedOperands(self, sums, decoder, stage.rows, w, x, multipliers), accumulate)
+            multiply(DecodedOperands(self, sums, decoder, stage.rows, w, x, factors), accumulate)
 
         def decoded(tile: int) -> jax.Array:
             values = w.buffer[pl.ds(w.row + tile * COLUMNS, COLUMNS)]
-            if format:
-                lacking = 1 / decoder.remainder if format.has_global_scale else None
-                return decode(QArray(values, scales[tile][0], format.by_row.name, lacking), self.x_dtype)
-            return values if self.problem.transpose_rhs else values.T
+            values = values if self.problem.transpose_rhs else values.T
+            return weight_scales.decoded(weights[0], values, scales[tile], self.x_dtype)
 
         def factors() -> tuple[jax.Array, jax.Array]:
             rows = jnp.concatenate([self.x_of(stage, box).matrix(stage.rows) for box in range(self.x_boxes)], axis=1)

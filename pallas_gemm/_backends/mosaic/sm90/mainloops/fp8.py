@@ -11,9 +11,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.loaders import fp8_scales
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader
-from pallas_gemm._backends.mosaic.ops import accumulators, tma, wgmma
+from pallas_gemm._backends.mosaic.ops import accumulators, wgmma
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.fp8_scales import StepScales
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, UNSWAPPED, Layout
@@ -52,12 +53,7 @@ class Fp8Mainloop(Mainloop[_Coming]):
 
     @staticmethod
     def accepts(problem: Problem) -> bool:
-        x_format, w_format = problem.x_format, problem.w_format
-        x_suits = problem.x_dtype.itemsize == 1 and (x_format is None or x_format.block_k == tma.ROW_BYTES)
-        # No MMA tile may lie across two blocks of scales.
-        starts = [start for _, start, _ in problem.planes] + [problem.out_n] * (problem.gating == "halves")
-        w_suits = w_format is None or (w_format.block_rows > 1 and all(start % COLUMNS == 0 for start in starts))
-        return x_suits and w_suits and problem.transpose_rhs
+        return operands.multiplies_in_fp8(problem)
 
     @staticmethod
     def shapes(problem: Problem) -> tuple[HopperConfig, ...]:
@@ -72,7 +68,7 @@ class Fp8Mainloop(Mainloop[_Coming]):
         return dataclasses.replace(config, tile_m=tile_m, row_step=A_LINES if tile_m > A_LINES else 16, stages=stages)
 
     def stage_nanoseconds(self, rows: int) -> float:
-        promoting = COSTS["fp8_wait"] + self.config.tile_n * COSTS["fp8_column"]
+        promoting = COSTS["fp8_wait"] + self.config.tile_n * COSTS["fp8_column"] * (1 + self._scales_each_column)
         return COSTS["fp8_stage"] + ceil_div(rows, A_LINES) * promoting
 
     @property
@@ -91,9 +87,15 @@ class Fp8Mainloop(Mainloop[_Coming]):
     @property
     def scale_loaders(self) -> list[ScaleLoader]:
         problem, config = self.problem, self.config
-        rows, columns = config.tile_m if problem.x_format else 0, config.tile_n if problem.w_format else 0
+        rows = config.tile_m if operands.has_block_scales(problem.x_format) else 0
+        columns = config.tile_n if operands.has_block_scales(problem.w_format) else 0
         shapes = fp8_scales.SHAPES if rows or columns else ()
-        return [ScaleLoader(problem, rows, columns, self.steps, *shape) for shape in shapes]
+        return [ScaleLoader(problem, rows, columns, self._scales_each_column, self.steps, *shape) for shape in shapes]
+
+    @property
+    def _scales_each_column(self) -> bool:
+        """It doubles the work of promoting."""
+        return operands.has_scales_by_column(self.problem, COLUMNS)
 
     def layout(self, refs: Arrays) -> Layout:
         return UNSWAPPED
@@ -125,13 +127,19 @@ class Fp8Mainloop(Mainloop[_Coming]):
             if top == 0:
                 stage.release_previous()
             factors = wgmma.scale_products(scales.x[index] if scales.x else [], scales.w, self.mma_tiles)
-            if top + A_LINES >= stage.rows:
-                stage.wait_for_next()
+            is_last, of_columns = top + A_LINES >= stage.rows, None
+            if self._scales_each_column:  # They stay in their line, which must not be released before they are read.
+                assert stage.work.scales and carry.line is not None
+                of_columns = stage.work.scales.of_columns(carry.line)
+            elif is_last:
                 carry = self._following(stage, carry)
-            wgmma.promote(totals, top, partial, factors)
+            wgmma.promote(totals, top, partial, factors, of_columns)
+            if is_last and of_columns:
+                carry = self._following(stage, carry)
         return carry
 
     def _following(self, stage: Stage, coming: _Coming) -> _Coming:
+        stage.wait_for_next()
         if stage.work.scales is None or coming.line is None:
             return coming
         line = stage.work.scales.wait_for_line_after(coming.line, stage.step)
