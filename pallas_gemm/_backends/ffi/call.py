@@ -46,7 +46,7 @@ def _arguments(problem: Problem, arrays: Arrays) -> Iterator[tuple[Role, Any]]:
 def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfig) -> jax.Array:
     roles, arguments = zip(*(pair for pair in _arguments(problem, arrays) if pair[1] is not None), strict=True)
     formats = filter(None, [problem.x_format, *[problem.w_format] * len(arrays.w)])
-    blocks = [size.bit_length() - 1 for format in formats for size in (format.block_rows, format.block_k)]
+    blocks = [size.bit_length() - 1 for format in formats for size in (format.block_rows, format.k_unit)]
     code = [(library.operations.index(name), *rest) for name, *rest in assemble(problem).instructions]
     integers = {
         "roles": roles,
