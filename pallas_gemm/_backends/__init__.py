@@ -45,5 +45,9 @@ class GradientBackend(Protocol):
     ) -> jax.Array: ...
 
 
+def is_multiple(value: object, step: int, most: int) -> bool:
+    return type(value) is int and 0 < value <= most and value % step == 0
+
+
 def refusal(config: Any, field: str, expected: str) -> str:
     return f"config.{field}: got {getattr(config, field)!r}, expected {expected}"

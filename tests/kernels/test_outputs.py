@@ -1,6 +1,7 @@
 """A kernel writes every output that its problem lists, each with its own program, type and store."""
 
 import dataclasses
+import unittest
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,16 @@ from pallas_gemm._backends.mosaic.skinny import kernel as skinny_kernel
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.sm90 import kernel as hopper_kernel
 from pallas_gemm._backends.mosaic.sm90.mainloops.plain import PlainMainloop
+from pallas_gemm._backends.mosaic.sm100 import kernel as blackwell_kernel
+from pallas_gemm._backends.mosaic.sm100 import mainloops as blackwell_mainloops
+from pallas_gemm._backends.mosaic.sm100.plan import Plan as BlackwellPlan
 from pallas_gemm._core.device import current_device
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._epilogue.program import Program
 from pallas_gemm._epilogue.tracing import to_program
-from pallas_gemm.configs import HopperConfig, SkinnyConfig
+from pallas_gemm.configs import BlackwellConfig, HopperConfig, SkinnyConfig
 from tests import oracle
-from tests.harness import BF16, F32, ProductTest, also_emulated
+from tests.harness import BF16, F32, ON_BLACKWELL, ON_GPU, ProductTest, also_emulated
 
 _M, _N, _K = 200, 256, 72
 
@@ -65,6 +69,19 @@ class HopperOutputsTest(OutputsTest):
     )
     def test_two(self, config):
         self.check(lambda problem, *args: hopper_kernel.run(PlainMainloop(problem, config), *args), (_M, 1, _K))
+
+
+@also_emulated
+@unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
+class BlackwellOutputsTest(OutputsTest):
+    backend = "blackwell"
+
+    def test_two(self):
+        def run(problem, arrays, device):
+            mainloop = blackwell_mainloops.PlainMainloop(problem, BlackwellConfig(tile_m=64, tile_n=256, pair=False))
+            return blackwell_kernel.run(BlackwellPlan.of(mainloop), arrays, device)
+
+        self.check(run, (_M, 1, _K))
 
 
 @also_emulated

@@ -21,8 +21,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from pallas_gemm._backends.gluon import kernels
 from pallas_gemm._backends.gluon.limits import blocks
-from pallas_gemm._backends.gluon.plan import Operand, Plan, make_plan
-from pallas_gemm._backends.operands import as_float
+from pallas_gemm._backends.gluon.plan import Plan, make_plan
+from pallas_gemm._backends.operands import aligned, as_float
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm.configs import GluonConfig
@@ -35,11 +35,11 @@ def compiled(kernel: Any, plan: Plan, dtypes: tuple[str, ...]) -> Any:
     is_nvidia = plan.arch == "sm_90"
     target = GPUTarget("cuda", 90, 32) if is_nvidia else GPUTarget("hip", plan.arch, plan.warp_threads)
     types = dict(zip(kernel.arg_names, [*map(_POINTERS.get, dtypes), "constexpr"], strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(dtypes))}
+    hints = {(index,): [["tt.divisibility", 16]] for index in range(len(dtypes))}
     options = {"num_warps": plan.config.consumer_warps, "enable_fp_fusion": False}
     if is_nvidia:  # JAX's ptxas assembles it, and may be older than Triton's.
         options["ptx_version"] = 83
-    return triton.compile(GluonASTSource(kernel, types, {"plan": plan}, aligned), target, options)
+    return triton.compile(GluonASTSource(kernel, types, {"plan": plan}, hints), target, options)
 
 
 class _Handover(dict):
@@ -62,15 +62,9 @@ class _Handover(dict):
         ), ()
 
 
-def _padded(array: jax.Array, operand: Operand) -> jax.Array:
-    """With zeros after rows that are not whole units, and in the place of an empty K."""
-    padding = (0, 0), (0, operand.rows - array.shape[1]), (0, operand.columns - array.shape[2])
-    return jnp.pad(array, padding) if any(after for _, after in padding) else array
-
-
 def run(problem: Problem, arrays: Arrays, config: GluonConfig, device: Device) -> jax.Array:
     plan = make_plan(problem, config, device, biases=sum(map(len, arrays.bias)))
-    x, w = _padded(arrays.x.reshape(problem.batch, problem.m, problem.k), plan.a), _padded(arrays.w[0], plan.b)
+    x, w = aligned(arrays.x.reshape(problem.batch, problem.m, problem.k)), aligned(arrays.w[0])
     [bias] = arrays.bias or [x]  # Without a bias, the kernel ignores that argument.
     inputs = x, w, as_float(bias, jnp.float32)
     kernel = kernels.pallas_gemm_roles if config.a_warps else kernels.pallas_gemm_ping_pong

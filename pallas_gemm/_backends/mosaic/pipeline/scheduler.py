@@ -16,12 +16,29 @@ from pallas_gemm._backends.mosaic.pipeline.k_ranges import KRanges
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import SKIPPED, Groups
-from pallas_gemm._core.schedule import Schedule, Tile
+from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.schedule import Schedule, Tile, ceil_div
 from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm.configs import BlackwellConfig, HopperConfig
 
 _SIMULATED_CLUSTERS = 2  # They are few, so that each is dealt several tiles even in a small test.
 _SLOTS = 4  # The producer may be three tiles ahead of a consumer that is still in its epilogue.
 _WORDS = Tile._fields.index("first_step")  # The K range follows from these, so each role works it out.
+
+
+def schedule_for(problem: Problem, config: HopperConfig | BlackwellConfig, row_step: int) -> Schedule:
+    return Schedule(
+        problem=problem,
+        tile_m=config.tile_m,
+        tile_n=config.tile_n // (2 if problem.gating else 1),
+        row_step=row_step,
+        column_alignment=1 if problem.transpose_rhs else 16 // problem.w_dtype.itemsize,
+        cluster_m=config.cluster_m,
+        cluster_n=config.cluster_n,
+        panel_m=min(config.panel_m, ceil_div(max(problem.m, 1), config.tile_m)),
+        sort_groups=config.sort_groups,
+        fills=False,
+    )
 
 
 def cluster_count(schedule: Schedule, cluster_size: int, device: Device) -> int:

@@ -28,7 +28,6 @@ class Epilogue:
     accumulators: Ref
     stores: list[StagedStore]
     stored: Scalar  # It counts this warpgroup's fragments of earlier tiles.
-    warpgroup: Scalar
     warpgroups: int
     remainder: float
 
@@ -44,11 +43,11 @@ class Epilogue:
     def turns(self) -> jax.Array:
         """This warpgroup has so many fragments with rows."""
         count = ceil_div(self.own.rows, self.tiling.fragment_rows) * self._across
-        return quotient(count + (self.warpgroups - 1) - self.warpgroup, self.warpgroups)
+        return quotient(count + (self.warpgroups - 1) - self.stores[0].consumer, self.warpgroups)
 
     def corner(self, turn: Scalar) -> tuple[Scalar, Scalar]:
         """Returns a fragment's first row and column within `own`."""
-        number = turn * self.warpgroups + self.warpgroup
+        number = turn * self.warpgroups + self.stores[0].consumer
         is_known = isinstance(turn, int) and self._across % self.warpgroups == 0
         down = turn * self.warpgroups // self._across if is_known else quotient(number, self._across)
         return down * self.tiling.fragment_rows, (number - down * self._across) * self.tiling.layout.columns

@@ -81,10 +81,8 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
 
 def _scratch(plan: Plan, warpgroups: int) -> _Scratch:
     mainloop, columns = plan.mainloop, plan.accumulators * plan.mainloop.accumulator_columns
-    rings, fragment = (
-        (mainloop.epilogue_warpgroups, mainloop.config.out_stages),
-        (mainloop.fragment_rows, mainloop.layout.columns),
-    )
+    rings = mainloop.epilogue_warpgroups, mainloop.config.out_stages
+    fragment = mainloop.fragment_rows, mainloop.layout.columns
     return _Scratch(
         stages=[loader.stage.scratch(plan.stages) for loader in mainloop.loaders()],
         accumulators=tensor_memory(columns, mainloop.cta_group, tma.Rows(LANES, columns, np.dtype(np.float32))),
@@ -193,7 +191,8 @@ class _Cta:
         ring.drain(self.scheduler.for_each_product(transform_tile, jnp.int32(0), as_warp=False))
 
     def _finish(self, index: jax.Array) -> None:
-        mainloop, problem = self.mainloop, self.mainloop.problem
+        mainloop, problem, sums = self.mainloop, self.mainloop.problem, self.scratch.accumulators
+        warpgroups, remainder = mainloop.epilogue_warpgroups, mainloop.remainder(self.refs)
         is_traded = mainloop.config.swap and gate_and_up_are_interleaved(problem, self.refs.w)
         layout, swizzle = _DEINTERLEAVED if is_traded else mainloop.layout, mainloop.swizzle("out_swizzle")
         stores = [
@@ -202,18 +201,8 @@ class _Cta:
         ]
 
         def finish_tile(tile: Tile, counts: _Counts, has_expert: bool = True) -> _Counts:
-            (position, stored), own = counts, mainloop.own(tile)
-            epilogue = Epilogue(
-                mainloop,
-                self.refs,
-                own,
-                self.scratch.accumulators,
-                stores,
-                stored,
-                index,
-                mainloop.epilogue_warpgroups,
-                mainloop.remainder(self.refs),
-            )
+            position, stored = counts
+            epilogue = Epilogue(mainloop, self.refs, mainloop.own(tile), sums, stores, stored, warpgroups, remainder)
             if has_expert:
                 position = mainloop.finish(self._work(tile), epilogue, position)
             else:

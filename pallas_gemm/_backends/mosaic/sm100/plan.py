@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Self
 
-from pallas_gemm._backends import refusal
+from pallas_gemm._backends import is_multiple, refusal
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Rule
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN
@@ -58,10 +58,6 @@ def fault(mainloop: Mainloop) -> str | None:
     return None
 
 
-def _is_multiple(value: object, step: int, most: int) -> bool:
-    return type(value) is int and 0 < value <= most and value % step == 0
-
-
 def _is_one_of(value: object, choices: tuple[int, ...]) -> bool:
     return type(value) is int and value in choices
 
@@ -74,8 +70,8 @@ def _field_rules(mainloop: Mainloop) -> Iterator[Rule]:
         yield field, _is_one_of(getattr(config, field), (1, 2)), "1 or 2"
     fits = mainloop.cluster_size <= 4
     yield "cluster_n", fits, "1 with a pair and cluster_m of 2, since a cluster has at most 4 blocks"
-    yield "panel_m", _is_multiple(config.panel_m, 1, 2**15), "a positive integer up to 32768"
-    yield "out_stages", _is_multiple(config.out_stages, 1, 8), "1 to 8"
+    yield "panel_m", is_multiple(config.panel_m, 1, 2**15), "a positive integer up to 32768"
+    yield "out_stages", is_multiple(config.out_stages, 1, 8), "1 to 8"
     yield "out_width", _is_one_of(config.out_width, (16, 32, 64)), "16, 32 or 64"
     yield "out_width", config.out_width <= widest, f"at most {widest}, for {operands} to fit the registers"
     yield "swap", config.swap or not mainloop.needs_swap, f"True for {operands}"
@@ -95,12 +91,12 @@ def _tile_rules(mainloop: Mainloop) -> Iterator[Rule]:
     elif not config.swap and not problem.transpose_rhs:
         step = max(step, 16 * ctas)
     most = 256 if config.swap else 512
-    yield of_b, _is_multiple(width, step, most), f"a multiple of {step}, up to {most}, {setting}"
-    divides = (config.mma_n is None or _is_multiple(config.mma_n, step, 256)) and width % mainloop.mma_n == 0
+    yield of_b, is_multiple(width, step, most), f"a multiple of {step}, up to {most}, {setting}"
+    divides = (config.mma_n is None or is_multiple(config.mma_n, step, 256)) and width % mainloop.mma_n == 0
     yield "mma_n", divides, f"a multiple of {step}, up to 256, that divides {of_b}"
     yield "out_width", width // (1 if config.swap else mainloop.parts) % config.out_width == 0, f"a divisor of {of_b}"
     step = step * mainloop.pieces if config.swap else 1
-    yield "row_step", _is_multiple(config.row_step, step, 256), f"a multiple of {step}, up to 256"
+    yield "row_step", is_multiple(config.row_step, step, 256), f"a multiple of {step}, up to 256"
 
 
 def _stage_rules(mainloop: Mainloop) -> Iterator[Rule]:
@@ -115,11 +111,11 @@ def _stage_rules(mainloop: Mainloop) -> Iterator[Rule]:
 def _memory_rules(mainloop: Mainloop) -> Iterator[Rule]:
     config, of_b = mainloop.config, mainloop.layout.a_and_b("tile_m", "tile_n")[1]
     stages = config.accumulator_stages
-    yield "accumulator_stages", stages is None or _is_multiple(stages, 1, _MOST_STAGES), f"None, or 1 to {_MOST_STAGES}"
+    yield "accumulator_stages", stages is None or is_multiple(stages, 1, _MOST_STAGES), f"None, or 1 to {_MOST_STAGES}"
     most = _most_accumulators(mainloop)
     yield of_b, most > 0, f"less, for one accumulator to fit the {TMEM_COLUMNS} columns of tensor memory"
     yield "accumulator_stages", (stages or 1) <= most, f"None, or 1 to {most}, the most that tensor memory holds"
     most = _most_stages(mainloop)
     yield "tile_k", most > 1, "less, or a smaller tile or fewer out_stages, for two stages to fit shared memory"
-    fits = config.stages is None or (_is_multiple(config.stages, 1, most) and config.stages > 1)
+    fits = config.stages is None or (is_multiple(config.stages, 1, most) and config.stages > 1)
     yield "stages", fits, f"None, or 2 to {most}, the most that shared memory holds of this tile"

@@ -10,8 +10,9 @@ from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.ops.fragments import Layout
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
+from pallas_gemm._backends.mosaic.pipeline.scheduler import schedule_for
 from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Schedule, Tile, ceil_div
+from pallas_gemm._core.schedule import Schedule, Tile
 from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm._formats.qarray import QArray
 from pallas_gemm.configs import BlackwellConfig
@@ -85,19 +86,8 @@ class Tiling:
     @functools.cached_property
     def schedule(self) -> Schedule:
         """It deals tiles to CTAs, or to pairs of them."""
-        config, problem = self.config, self.problem
-        return Schedule(
-            problem=problem,
-            tile_m=config.tile_m,
-            tile_n=config.tile_n // self.parts,
-            row_step=min(config.row_step, config.tile_m) if config.swap else config.tile_m,
-            column_alignment=1 if problem.transpose_rhs else 16 // problem.w_dtype.itemsize,
-            cluster_m=config.cluster_m,
-            cluster_n=config.cluster_n,
-            panel_m=min(config.panel_m, ceil_div(max(problem.m, 1), config.tile_m)),
-            sort_groups=config.sort_groups,
-            fills=False,
-        )
+        config = self.config
+        return schedule_for(self.problem, config, min(config.row_step, config.tile_m) if config.swap else config.tile_m)
 
     def place_in_pair(self) -> Scalar:
         return cta_rank() & 1 if self.config.pair else 0

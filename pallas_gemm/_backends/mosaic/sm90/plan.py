@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Self
 
-from pallas_gemm._backends import refusal
+from pallas_gemm._backends import is_multiple, refusal
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import Reduction
@@ -126,10 +126,6 @@ class _SharedMemory:
         return min(2 * rows if has_room else rows, config.tile_m)
 
 
-def _is_multiple(value: object, step: int, most: int) -> bool:
-    return type(value) is int and 0 < value <= most and value % step == 0
-
-
 def fault(mainloop: Mainloop) -> str | None:
     """The first field of its config that cannot work, with its limit."""
     problem, config, refuse = mainloop.problem, mainloop.config, functools.partial(refusal, mainloop.config)
@@ -137,21 +133,21 @@ def fault(mainloop: Mainloop) -> str | None:
         if type(getattr(config, field)) is not bool:
             return refuse(field, "True or False")
     for field in ("cluster_m", "cluster_n"):
-        if not _is_multiple(getattr(config, field), 1, 2):
+        if not is_multiple(getattr(config, field), 1, 2):
             return refuse(field, "1 or 2")
     if config.cluster_m * config.cluster_n > 2:
         return refuse("cluster_n", "1 when cluster_m is 2, since at most 2 blocks share operands")
-    if not _is_multiple(config.split_k, 1, 8):
+    if not is_multiple(config.split_k, 1, 8):
         return refuse("split_k", "1 to 8, the blocks that a cluster can have")
     if config.split_k > 1 and (cluster_size(mainloop) > config.split_k or problem.groups is not None):
         return refuse("split_k", "1 for groups, and when cluster_m or cluster_n is 2")
-    if not _is_multiple(config.panel_m, 1, 2**15):
+    if not is_multiple(config.panel_m, 1, 2**15):
         return refuse("panel_m", "a positive integer up to 32768")
     for field, step in (("tile_m", 16), ("row_step", 8 * config.cluster_n)):
-        if not _is_multiple(getattr(config, field), step, 256):
+        if not is_multiple(getattr(config, field), step, 256):
             return refuse(field, f"a multiple of {step}, up to 256")
     step = COLUMNS * mainloop.readers * (2 if problem.gating else 1)
-    if not _is_multiple(config.tile_n, step, 256):
+    if not is_multiple(config.tile_n, step, 256):
         gated = "a gated" if problem.gating else "an ungated"
         return refuse("tile_n", f"a multiple of {step}, up to 256, for {gated} product with pingpong={config.pingpong}")
     if config.tile_m % mainloop.row_multiple:
@@ -164,6 +160,6 @@ def fault(mainloop: Mainloop) -> str | None:
     most = _SharedMemory(mainloop).most_stages(mainloop.scale_loaders[-1:])
     if most < 2:
         return refuse("split_k" if config.split_k > 1 else "tile_m", "less, for two stages to fit shared memory")
-    if config.stages is not None and not (_is_multiple(config.stages, 1, most) and config.stages > 1):
+    if config.stages is not None and not (is_multiple(config.stages, 1, most) and config.stages > 1):
         return refuse("stages", f"None, or 2 to {most}, the most that shared memory holds of this tile")
     return None

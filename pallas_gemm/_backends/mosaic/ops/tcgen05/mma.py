@@ -75,8 +75,11 @@ class Mma:
     def _emit(self, _: Lowering, target: Target, a: Slot, b: Slot, atoms: Atoms | None) -> None:
         (column, n, adds), depth = map(Int.of, target[1:]), SLICE_BYTES // self.b.dtype.itemsize
         tiles, tile_columns = self.a.lines // LANES, self.a.depth * self.a.dtype.itemsize // 4
-        a_in_tmem = tmem_address(a.buffer) + Int.of(a.number) * (tiles * tile_columns) if self.a_in_tmem else None
-        a_base, b_base = a_in_tmem or _address(self.a, a), _address(self.b, b)
+        if self.a_in_tmem:
+            a_base = tmem_address(a.buffer) + Int.of(a.number) * (tiles * tile_columns)
+        else:
+            a_base = _address(self.a, a)
+        b_base = _address(self.b, b)
         if self.scales and atoms:
             _copy_atoms(self.scales, atoms, self.cta_group)
         sums = {

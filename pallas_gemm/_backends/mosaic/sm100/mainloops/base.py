@@ -20,7 +20,6 @@ from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
 from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
 from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Slots
 from pallas_gemm._backends.mosaic.sm100.tiling import Tiling
-from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import Tile, ceil_div
 from pallas_gemm._core.types import Ref, Scalar
@@ -72,8 +71,7 @@ class Mainloop(Tiling, abc.ABC):
     @property
     def x_dtype(self) -> np.dtype:
         """The kernel takes `x` in this type."""
-        problem = self.problem
-        return problem.x_dtype if problem.w_dtype.itemsize == 1 else common_dtype(problem.x_dtype, problem.w_dtype)
+        return self.problem.x_dtype if self.problem.w_dtype.itemsize == 1 else self.problem.w_dtype
 
     @property
     def x_bits(self) -> int:

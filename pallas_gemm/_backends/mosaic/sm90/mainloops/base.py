@@ -20,6 +20,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, Layout
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps, KRanges
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
+from pallas_gemm._backends.mosaic.pipeline.scheduler import schedule_for
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.problem import Arrays, Problem
 from pallas_gemm._core.schedule import Schedule, Tile, ceil_div, round_up
@@ -158,19 +159,7 @@ class Mainloop[C](abc.ABC):
 
     @functools.cached_property
     def schedule(self) -> Schedule:
-        config, problem = self.config, self.problem
-        return Schedule(
-            problem=problem,
-            tile_m=config.tile_m,
-            tile_n=config.tile_n // (2 if problem.gating else 1),
-            row_step=config.row_step,
-            column_alignment=1 if problem.transpose_rhs else 16 // problem.w_dtype.itemsize,
-            cluster_m=config.cluster_m,
-            cluster_n=config.cluster_n,
-            panel_m=min(config.panel_m, ceil_div(max(problem.m, 1), config.tile_m)),
-            sort_groups=config.sort_groups,
-            fills=False,
-        )
+        return schedule_for(self.problem, self.config, self.config.row_step)
 
     @property
     def tallest(self) -> int:
