@@ -5,10 +5,12 @@ accumulator, and the CTAs of a pair hold half of them each.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic.gpu.tcgen05 import TMEMRef
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic import ptx
@@ -53,7 +55,7 @@ class Operand:
         (major, minor), elements = (line, k) if self.k_major else (k, line), self.stage.elements
         return minor // elements * self.box_rows + major, minor % elements * self.dtype.itemsize
 
-    def matrix(self, rows: Any) -> Any:
+    def matrix[T: (np.ndarray, jax.Array)](self, rows: T) -> T:
         """Turns a slot's rows into `[lines, depth]`, for the interpreter, which has no swizzle."""
         matrix = rows.reshape(-1, self.box_rows, self.stage.elements).transpose(1, 0, 2).reshape(self.box_rows, -1)
         return matrix if self.k_major else matrix.T
@@ -66,10 +68,11 @@ def tensor_memory(columns: int, cta_group: int, twin: tma.Rows) -> Ref:
     return cast(Ref, plgpu.TMEM((LANES, columns), jnp.int32, collective=cta_group > 1))
 
 
-def tmem_address(lowered_ref: Any) -> Int:
-    return Int(lowered_ref.address)
+def tmem_address(ref: Ref) -> Int:
+    """It takes what a ref to TMEM has become when the kernel is lowered."""
+    return Int(cast(TMEMRef, ref).address)
 
 
-def own_lanes(lowered_ref: Any) -> Int:
+def own_lanes(ref: Ref) -> Int:
     """A warp reaches only its own quarter of the lanes."""
-    return tmem_address(lowered_ref) + ptx.steady_thread_in_warpgroup() // 32 * (32 * LANE_STRIDE)
+    return tmem_address(ref) + ptx.steady_thread_in_warpgroup() // 32 * (32 * LANE_STRIDE)

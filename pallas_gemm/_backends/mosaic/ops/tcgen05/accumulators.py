@@ -25,7 +25,7 @@ def load(layout: Layout, rows: int, accumulators: Ref, column: Scalar) -> Fragme
         values = accumulators[:, pl.ds(column, width)]
         return values if layout.swap_ab else values.T
 
-    def emit(_: Lowering, accumulators: object, column: Lowered) -> Lowered:
+    def emit(_: Lowering, accumulators: Ref, column: Lowered) -> Lowered:
         first = own_lanes(accumulators) + Int.of(column)
         return layout.fragment(tcgen05.ld([first + tile * LANE_STRIDE for tile in layout.tiles], width))
 

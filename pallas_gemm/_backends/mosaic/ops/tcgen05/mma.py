@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -105,23 +105,23 @@ class Mma:
         lane.emit()
 
     @np.errstate(all="ignore")
-    def _interpret(self, machine: "Machine", target: Any, a: Any, b: Any, atoms: Any) -> None:
+    def _interpret(self, machine: "Machine", target: Target, a: Slot, b: Slot, atoms: Atoms | None) -> None:
         """In a pair, each CTA has its own lines of A and its own accumulator, and half of B (9.7.16.10)."""
-        ranks, n = range(machine.rank, machine.rank + self.cta_group), target.n
+        ranks, n = range(machine.rank, machine.rank + self.cta_group), int(target.n)
 
-        def read(buffer: Ref, slot: int, rank: int, rows: int) -> np.ndarray:
+        def read(buffer: Ref, slot: Scalar, rank: int, rows: int) -> np.ndarray:
             return machine.read(buffer, rank, slice(slot * rows, (slot + 1) * rows), slice(None), needs_fence=True)
 
-        def lines(operand: Operand, slot: Any, rank: int) -> np.ndarray:
+        def lines(operand: Operand, slot: Slot, rank: int) -> np.ndarray:
             return _numbers(operand.matrix(read(slot.buffer, slot.number, rank, operand.stage.height)))
 
         halves = [np.split(lines(self.b, b, rank), self.pieces) for rank in ranks]
         of_b = np.concatenate([half[piece][: n // len(ranks)] for piece in range(self.pieces) for half in halves])
         for rank in ranks:
             both = np.concatenate([lines(self.a, a, rank), of_b])
-            if self.scales:
+            if self.scales and atoms:
                 words = read(atoms.tmem, atoms.slot.number, rank, self.a.lines + self.scales.b_strips * LANES)
-                scales = np.ascontiguousarray(words[: len(both)]).view(self.scales.format.scale_dtype)
+                scales = np.ascontiguousarray(words[: len(both)]).view(np.dtype(self.scales.format.scale_dtype))
                 both *= scales.astype(np.float64).repeat(self.scales.format.k_unit, axis=1)
             for tile, of_a in enumerate(np.split(both[: self.a.lines], self.a.lines // LANES)):
                 first = target.column + tile * self.b.lines * len(ranks)

@@ -113,7 +113,7 @@ class BlockwiseMainloop(PlainMainloop):
     def _w_scale(self, epilogue: Epilogue, step: Scalar, turn: int, part: int) -> jax.Array:
         """A fragment's lines of weights share one scale, or else get a fragment of them."""
         w, line = self.weights(epilogue.refs, epilogue.own.column + epilogue.corner(turn)[1], part, self.layout.columns)
-        if not operands.has_block_scales(self.problem.w_format):
+        if not (isinstance(w, QArray) and operands.has_block_scales(self.problem.w_format)):
             return jnp.float32(1)
         if self._scales_each_column:
             start = epilogue.own.expert, step, line
