@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_gemm._api import epilogues
@@ -13,6 +14,7 @@ from pallas_gemm._core import grouping
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, OperandKind
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert
+from pallas_gemm._epilogue.program import IDENTITY, Program
 from pallas_gemm._formats import qarray
 from pallas_gemm._primitives import array_types, bilinear
 from pallas_gemm._primitives.operation import launches
@@ -27,13 +29,12 @@ class Inputs(NamedTuple):
     w: tuple[Any, ...]
     bias: tuple[Any, ...]
     groups: Groups | None
-    fill: Any
+    fill: Any  # An array, None, or `()` for zero, which then costs an eager call no transfer to the device.
 
 
 def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax.Array:
     if epilogue is None:
-        return _compiled(product, inputs, ())
-    product = dataclasses.replace(product, gating=epilogue.gated)
+        return _compiled(product, IDENTITY, inputs, ())
     rows = inputs.x.shape[:-1] if inputs.groups is None else inputs.x.shape[:1]
     shape = (*rows, product.columns(inputs) // (2 if epilogue.gated else 1))
     is_traced = grouping.is_traced((inputs, epilogue.operands))
@@ -45,19 +46,19 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
         return bilinear.finish(
             product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
         )
-    product, operands = dataclasses.replace(product, program=program), (*epilogue.operands, *traced.consts)
+    operands = (*epilogue.operands, *traced.consts)
     if not (is_traced or grouping.is_traced(traced.consts)):
-        return _compiled(product, inputs, operands)
+        return _compiled(product, program, inputs, operands)
     # A derivative may follow, and needs the jaxpr. No two of those are equal, so this way goes through no cache.
-    product, arrays = _in_form(product, inputs, operands)
+    product, arrays = _in_form(dataclasses.replace(product, program=program), inputs, operands)
     if not (like := product.epilogue_type(arrays)).sharding.mesh.empty:
         traced = epilogues.retrace(epilogue, like)
     return _checked(dataclasses.replace(product, traced=TracedEpilogue.of(traced)), arrays)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> jax.Array:
-    return _checked(*_in_form(product, inputs, operands))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(product: Product, program: Program, inputs: Inputs, operands: tuple[Any, ...]) -> jax.Array:
+    return _checked(*_in_form(dataclasses.replace(product, program=program), inputs, operands))
 
 
 def _checked(product: Product, arrays: Arrays) -> jax.Array:
@@ -95,7 +96,7 @@ def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tup
         bias=tuple(widened(bias, 1) for bias in biases),
         operands=tuple(map(side, operands)),
         groups=None if groups is None else grouping.as_int32(groups),
-        fill=None if fill is None else widened(fill),
+        fill=None if fill is None else widened(np.zeros((), np.float32) if isinstance(fill, tuple) else fill),
     )
     return dataclasses.replace(product, operand_kinds=tuple(map(_kind, operands))), arrays
 

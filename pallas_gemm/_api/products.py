@@ -60,7 +60,7 @@ def matmul(
     n = _columns(x, weights, [(), x.shape[:-2]], transpose_rhs, epilogue)
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts=None), groups=None, fill=None)
     epilogue = epilogues.with_checked_operands(epilogue, _result_shape(x.shape[:-1], n, epilogue), experts=None)
-    product = _product(inputs, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    product = _product(inputs, epilogue, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
@@ -110,13 +110,15 @@ def grouped_matmul(
     row_groups: Groups = jax.tree.map(array_types.gathered, grouping.as_groups(groups, experts))
     grouping.check_values(row_groups, m)
     shape = _result_shape((m,), n, epilogue)
-    if fill is not None:
+    if type(fill) is int and fill == 0:
+        fill = ()
+    elif fill is not None:
         fill = checks.array("fill", float(fill) if isinstance(fill, int) else fill)
         returned = shape[::-1] if checks.flag("transpose_out", transpose_out) else shape
         checks.require_shape("fill", fill, [(), returned], "a scalar or the shape of the result")
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts), row_groups, fill)
     epilogue = epilogues.with_checked_operands(epilogue, shape, experts)
-    product = _product(inputs, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    product = _product(inputs, epilogue, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
@@ -161,6 +163,7 @@ def _biases(bias: Any, epilogue: Epilogue | None, n: int, experts: int | None) -
 
 def _product(
     inputs: Inputs,
+    epilogue: Epilogue | None,
     plane_splits: tuple[int, ...],
     out_dtype: Any,
     precision: Any,
@@ -178,6 +181,7 @@ def _product(
         transpose_out=checks.flag("transpose_out", transpose_out),
         backend=_dispatch.requested_backend(backend, config),
         config=config,
+        gating=epilogue.gated if epilogue else None,
         device=current_device(),
         traced_groups=inputs.groups is not None and grouping.has_traced_bounds(inputs.groups),
     )

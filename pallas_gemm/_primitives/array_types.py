@@ -41,8 +41,9 @@ def resharded(array: Any, mesh: AbstractMesh, spec: Sequence[Any]) -> Any:
 
 def guard_reduced(array: Any) -> Any:
     """Beside automatic axes JAX counts an unreduced sum several times, in `jnp.matmul` too. So we make none there."""
-    if isinstance(array, jax.core.Tracer) and (sharding := jax.typeof(array).sharding).spec.reduced:
-        return _without_derivative(array) if sharding.mesh.auto_axes else array
+    aval = jax.typeof(array)
+    if aval.sharding.spec.reduced and aval.sharding.mesh.auto_axes:
+        return resharded(_without_derivative(array), aval.sharding.mesh, spec_of(aval))
     return array
 
 
@@ -61,9 +62,8 @@ def _refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
 
 def gathered(array: Any, axis: int | None = None) -> Any:
     """With no explicit mesh axis on `axis`, or on any if that is None."""
-    if not isinstance(array, jax.Array):
+    if not isinstance(array, jax.Array) or (aval := jax.typeof(array)).sharding.mesh.empty:
         return array
-    aval = jax.typeof(array)
     spec = [None if axis is None or index == axis % aval.ndim else names for index, names in enumerate(spec_of(aval))]
     return resharded(array, aval.sharding.mesh, spec)
 
