@@ -37,6 +37,8 @@ class RefusalsTest(files.FolderTestCase):
         ({".weight": ones(8, 1, dtype="u1"), ".weight.absmax": ones(1)}, "bitsandbytes"),
         ({".weight": ones(4, 4, dtype="i1"), ".SCB": ones(4)}, "bitsandbytes"),
         ({".weight": ones(4, 128, dtype="u1"), ".weight_scale": ones(8, 1)}, "ModelOpt's INT4"),
+        ({".weight": words(128, 1), ".weight_scale": ones(1, 8)}, "Quark's INT4"),
+        ({".qweight": words(7, 1), ".qzeros": words(1, 1), ".scales": ones(1, 8)}, "K = 7, which is odd"),
         ({".weight": ones(4, 4, dtype="i1")}, "expected floating-point numbers"),
         ({".weight": ones(4, 4, dtype=FP8)}, "'m.weight_scale_inv' are missing"),
         ({".weight": ones(4, 4), ".weight_mask": ones(4, 4)}, "unknown"),
@@ -112,6 +114,7 @@ class RefusalsTest(files.FolderTestCase):
         ("awq", gptq_config(128), "4-bit GPTQ of shape"),
         ("gptq", gptq_config(128, bits=8), "declares 8-bit weights"),
         ("gptq", gptq_config(128, checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
+        ("gptq", gptq_config(128, checkpoint_format="gptq", format="gptq_v2"), "but .* format 'gptq_v2'"),
         ("gptq", gptq_config(128, rotation="hadamard"), "rotated weights"),
         ("gptq", {"quant_method": "auto-round"}, "quant_method 'auto-round'"),
     )
@@ -123,7 +126,7 @@ class RefusalsTest(files.FolderTestCase):
     def test_two_configs_that_differ(self):
         tensors = self.tensors("gptq-v2")
         files.write_json(self.folder / "quantize_config.json", {"checkpoint_format": "gptq"})
-        self.assert_refused("'gptq_v2', but quantize_config.json declares 'gptq'", tensors)
+        self.assert_refused("'gptq_v2', but quantize_config.json declares checkpoint_format 'gptq'", tensors)
 
     def test_act_order_without_its_index(self):
         tensors = self.tensors("gptq", {".g_idx": None})

@@ -8,7 +8,7 @@ import numpy as np
 
 from pallas_gemm._checkpoint import schemes, views
 from pallas_gemm._checkpoint.folder import Checkpoint
-from pallas_gemm._checkpoint.schemes import PER_CHANNEL, PER_TENSOR, Block, Scheme
+from pallas_gemm._checkpoint.schemes import PER_CHANNEL, PER_TENSOR, Block, OtherLayout, Scheme
 from pallas_gemm._checkpoint.tensors import Tensor
 from pallas_gemm._checkpoint.views import View
 from pallas_gemm._formats.encodings import FP4, FP8, INT4, INT8, Encoding
@@ -62,6 +62,8 @@ def _bytes_minus_128(words: View) -> View:
 
 
 def _awq_values(words: View) -> View:
+    if words.shape[-1] % 2:
+        raise OtherLayout(f"as 4-bit AWQ, the values have K = {words.shape[-1]}, which is odd")
     return views.packed_columns(views.unpacked_rows(words, _AWQ_ORDER))
 
 

@@ -25,6 +25,7 @@ _ROTATES = re.compile(r"\.[^.]*(hadamard|rotation|transform).*")
 _FOREIGN = {
     r"\.weight\.absmax:|\.SCB:": "bitsandbytes",
     r"\.weight:U8 .*\.weight_scale:(F32|BF16|F16) ": "packed bytes with float scales, as in ModelOpt's INT4",
+    r"\.weight:[IU]32 .*\.weight_scale:": "integers packed into a `.weight` of 32 bits, as in Quark's INT4",
     r"\.pre_quant_scale:": "a scale on the inputs, from AWQ or SmoothQuant",
     r"\.weight:F8_\w+ .*\.weight_zero_point:|:[IU]8 .*\.weight_zero_point:": "zero points on other values than INT4",
     r"\.weight:(F64|F32|BF16|F16) .*scale": "scales beside values that are not quantized",

@@ -46,6 +46,7 @@ class Scheme:
 
 _FILES_OF_METHODS = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 _SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
+_MUST_AGREE = ("quant_method", "bits", "group_size", "sym", "checkpoint_format")
 _QUARK_TYPES = {"fp4": (4, "float"), "fp8_e4m3": (8, "float"), "int8": (8, "int")}
 
 
@@ -145,14 +146,16 @@ def of_gptq(checkpoint: Checkpoint, prefix: str) -> list[Scheme]:
 def _settings(checkpoint: Checkpoint, prefix: str, method: str) -> tuple[str, Json]:
     """GPTQ and AWQ keep theirs in config.json, in a file of their own, or in both."""
     file = _FILES_OF_METHODS[method]
-    ours, theirs = (
-        {_SYNONYMS.get(key, key): value for key, value in config.items() if value is not None}
-        for config in (checkpoint.quantization_config, checkpoint.json_file(file))
-    )
-    for key in ("quant_method", "bits", "group_size", "sym", "checkpoint_format"):
-        if key in ours and key in theirs and str(ours[key]).lower() != str(theirs[key]).lower():
-            raise Misfit(f"config.json declares {key} {ours[key]!r}, but {file} declares {theirs[key]!r}")
-    source, settings = "config.json" if ours else file, theirs | ours
+    configs = {"config.json": checkpoint.quantization_config, file: checkpoint.json_file(file)}
+    source = "config.json" if checkpoint.quantization_config else file
+    settings: Json = {}
+    said: dict[str, str] = {}
+    for name, config in configs.items():
+        for key, value in ((key, value) for key, value in config.items() if value is not None):
+            setting, statement = _SYNONYMS.get(key, key), f"{name} declares {key} {value!r}"
+            if str(settings.setdefault(setting, value)).lower() != str(value).lower() and setting in _MUST_AGREE:
+                raise Misfit(f"{said[setting]}, but {statement}")
+            said.setdefault(setting, statement)
     if not str(settings.get("quant_method", method)).lower().startswith(method) or settings.get("rotation"):
         raise Misfit(f"{file} declares rotated weights or another method than {method!r}, which is not supported")
     for pattern, overrides in _object(settings.get("dynamic")).items():
