@@ -70,14 +70,8 @@ def _awq_values(words: View) -> View:
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _FLOAT = ("F32", "BF16", "F16", "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
 _EXPONENT = ("F8_E8M0", "U8")
-_E4M3, _E4M3_BITS, _U8, _I8, _WORDS, _INDEX = (
-    ("F8_E4M3",),
-    ("F8_E4M3", "U8"),
-    ("U8",),
-    ("I8",),
-    ("I32",),
-    ("I32", "I64"),
-)
+_E4M3, _E4M3_BITS = ("F8_E4M3",), ("F8_E4M3", "U8")
+_U8, _I8, _WORDS, _INDEX = ("U8",), ("I8",), ("I32",), ("I32", "I64")
 _SQUARE, _MX, _NV = Block(128, 128), Block(1, 32), Block(1, 16)
 
 _FP8_BLOCKS = Layout(
