@@ -99,7 +99,7 @@ _quickly_compiled = functools.partial(
 )
 
 
-@functools.partial(_quickly_compiled, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1)
 def normal(seed: int, shape: tuple[int, ...], scale: float) -> jax.Array:
     return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
 

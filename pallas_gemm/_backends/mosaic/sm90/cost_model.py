@@ -24,7 +24,7 @@ COSTS = {
     "element_sent": 0.1,
     # These are factors.
     "apart_in_k": 0.4,  # Only neighbours that ask for one line share its trip, so a split's further CTAs cost more.
-    "short_pairing": 1.05,  # One wave is too short to meet the power limit, so pairing only adds waiting.
+    "short_pairing": 1.26,  # One wave is too short to meet the power limit, so pairing only adds waiting.
     "short_multicast_of_x": 1.15,
     "loading_share": 0.08,  # The shorter of loading and multiplying never quite hides behind the longer.
     "transposing": 1.02,  # A transposed store takes more and smaller steps.
