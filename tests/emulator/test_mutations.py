@@ -120,12 +120,22 @@ class DecoderTest(MutationTest):
     def test_int4(self):
         w = self.operand("int4_1x32+zeros", 64, 128)
         mutations = {
-            "nibble mask": text("0x000F000F", "0x0007000F"),
-            "128 under the codes": text(str(0x43004300), str(0x42804280)),
+            "nibble mask": text("0x000f000f", "0x0007000f"),
+            "factor of the sums": constant("mul", 2.0**8, 2.0**7),
             "both halves of a zero point": text(r"\b65537\b", "1"),
             "low part of a float16 scale": text(r"mul\.rn\.bf16x2 low, (\S+), \S+;", r"sub.rn.bf16x2 low, \1, \1;"),
         }
         self.check_decoder(replaced(w, scales=w.scales.astype(F16)), BF16, BY_WGMMA, mutations)
+
+    def test_symmetric_int4(self):
+        """Half the warps have scales too large for the quicker decoder."""
+        w = self.operand("int4_1x64", 64, 128)
+        w.scales[:32] *= -128
+        mutations = {
+            "mask of the high nibble": text("0x00f000f0", "0x00700070"),
+            "limit of the quicker decoder": constant("setp", 4.0, 512.0),
+        }
+        self.check_decoder(replaced(w, scales=w.scales.astype(BF16)), BF16, BY_MMA, mutations)
 
     def test_int8(self):
         mutations = {"sign": constant("xor", 0x80808080, 0x80808000), "1024": text("0x64646464", "0x60606060")}

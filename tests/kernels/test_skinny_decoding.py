@@ -7,6 +7,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from pallas_gemm._backends.mosaic.skinny import backend
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Problem
+from pallas_gemm._formats import FORMATS
 from pallas_gemm.configs import SkinnyConfig
 from tests.contract.test_quantized import E4M3, E5M2, QuantizedTest, numbers, replaced
 from tests.harness import BF16, F16, F32, ON_HOPPER, also_emulated
@@ -29,9 +33,11 @@ class SkinnyDecodingTest(QuantizedTest):
         config = SkinnyConfig(tile_n=64, tile_k=512, stages=2)
         self.check_exactly(self.operand(kind, 72, fitting_k(1100, kind)), dtype, config)
 
-    @parameterized.product(scale_dtype=[BF16, F16], dtype=[BF16, F16])
-    def test_int4_with_narrow_scales(self, scale_dtype, dtype):
-        w = self.operand("int4_1x32+zeros", 64, 512)
+    @parameterized.product(kind=["int4_1x32", "int4_1x128+zeros"], scale_dtype=[BF16, F16], dtype=[BF16, F16])
+    def test_int4_with_narrow_scales(self, kind, scale_dtype, dtype):
+        """Some warps have scales too large for the quicker decoder."""
+        w = self.operand(kind, 64, 512)
+        w.scales[40:, 1] *= -256
         self.check_exactly(replaced(w, scales=w.scales.astype(scale_dtype)), dtype, SkinnyConfig(tile_k=256))
 
     @parameterized.parameters(
@@ -101,3 +107,28 @@ class SkinnyDecodingTest(QuantizedTest):
     def test_refuses_float32_rows(self):
         with self.assertRaisesRegex(pg.UnsupportedError, "cannot hold the float32 of x"):
             self.check_dense(self.random(4, 256, dtype=F32), self.operand("mxfp4", 64, 256))
+
+
+class DefaultTest(parameterized.TestCase):
+    @parameterized.parameters("sm_90", "sm_120")
+    def test_every_shape_gets_a_config_that_works(self, arch):
+        rng, device = np.random.default_rng(0), Device("cuda", arch, cores=132)
+        for _ in range(300):
+            m, n, k = (int(2**power) for power in rng.uniform(0, [8, 15, 10]))
+            format = FORMATS[rng.choice(["mxfp4", "fp8_128x128"])]
+            problem = Problem(
+                **dict.fromkeys(("x_dtype", "out_dtype"), np.dtype(BF16)),
+                batch=1,
+                m=m,
+                n=2 * n,
+                k=32 * k,
+                experts=1,
+                groups=None,
+                w_dtype=format.values_dtype,
+                w_format=format,
+                precision=None,
+                transpose_rhs=True,
+                transpose_out=False,
+                gating=rng.choice([None, "halves"]),
+            )
+            self.assertIsNone(backend.config_fault(problem, backend.default_config(problem, device), device), problem)

@@ -60,8 +60,9 @@ def _rescaled(values: list[Register], factors: Factors, kind: str) -> Int:
     return Int(ptx.cvt_pair(kind, *(functools.reduce(arith.mulf, map(Int.as_float, factors), each) for each in values)))
 
 
-def _through_float16(widen: Callable[[Pair], Int], kind: str, scale_dtype: np.dtype | None) -> Decoder:
+def _through_float16(widen: Callable[[Pair], Int], dtype: np.dtype, *_: object) -> Decoder:
     """For bytes, whose values all fit a float16."""
+    kind = ptx.type_name(dtype)
 
     def decode(pair: Pair, factors: Factors) -> Int:
         halves = widen(pair)
@@ -74,8 +75,9 @@ def _float8(encoding: str) -> Callable[[Pair], Int]:
     return lambda pair: ptx.cvt_float8_pair(encoding, pair.bits, high=pair.shift > 0)
 
 
-def _e2m1(kind: str, scale_dtype: np.dtype | None) -> Decoder:
+def _e2m1(dtype: np.dtype, scale_dtype: np.dtype | None, has_zeros: bool) -> Decoder:
     """Moving e2m1's bits into a bfloat16 gives 2^-126 times its value, subnormals included."""
+    kind = ptx.type_name(dtype)
 
     def with_split(factor: float, lifted: float) -> Decoder:
         """A scale with room to spare makes up for some of that (`lifted`). The rest takes a `factor` of its own."""
@@ -96,35 +98,58 @@ def _e2m1(kind: str, scale_dtype: np.dtype | None) -> Decoder:
     return with_split(2.0**126, 1.0)._replace(shortcut=(2.0, with_split(1.0, 2.0**126)))
 
 
-def _int4(kind: str, scale_dtype: np.dtype | None) -> Decoder:
-    """A code in the last bits of 128 (or of 1024, in float16) adds to it. The zero point comes off exactly.
+def _int4(dtype: np.dtype, scale_dtype: np.dtype | None, has_zeros: bool) -> Decoder:
+    """A code in a float's last 8 bits counts units of its last place. One exact fma makes that code less zero point.
 
     A scale of the operand's own type then rounds the product once, and so does a float16 as two bfloat16s.
     Any other takes the longer way through float32.
     """
-    base = 0x43004300 if kind == "bf16" else 0x64006400
-    is_wide = scale_dtype == jnp.float32 or (scale_dtype == jnp.bfloat16 and kind == "f16")
+    kind, is_wide = ptx.type_name(dtype), scale_dtype not in (None, dtype, jnp.float16)
+    # float16 counts from 1024. bfloat16 counts from 0, in a unit so small that the sums must make up for some of it.
+    base, start, unit, remainder = (0x64006400, 1024, 1.0, 1.0) if kind == "f16" else (0, 0, 2.0**-133, 2.0**8)
+
+    def twice(value: float) -> Int:
+        return Int.of(int(np.full(2, value, dtype).view(np.int32)[0]))
+
+    def factor(shift: int) -> float:
+        return 1 / (unit * remainder * 2**shift)
 
     def factors(scale: Register | None, zero: Int | None) -> Factors:
-        offset = Int.of(INT4_ZERO * 0x10001 + base) if zero is None else zero * 0x10001 + base
+        """The offsets for the low and the high nibble of a byte, and then the scale."""
+        offsets = [twice(-start * factor(shift) - INT4_ZERO / remainder) for shift in (0, 4)]
+        if zero is not None:
+            negated = ptx.fma_pair(kind, zero * 0x10001 | base, twice(-factor(0)), twice(start))
+            offsets = [
+                ptx.fma_pair(kind, twice(-start), twice(factor(at)), negated) if start else negated for at in (0, 4)
+            ]
         if scale is None or is_wide:
-            return offset, *([] if scale is None else [Int.bits_of(scale)])
+            return *offsets, *([] if scale is None else [Int.bits_of(scale)])
         high = _twice(kind, scale)
-        if ptx.type_name(np.dtype(scale_dtype)) == kind:
-            return offset, high
-        return offset, high, _twice(kind, arith.subf(scale, ptx.widen_bfloat16_pair(high)[1]))
+        if scale_dtype == dtype:
+            return *offsets, high
+        return *offsets, high, _twice(kind, arith.subf(scale, ptx.widen_bfloat16_pair(high)[1]))
+
+    def widen(pair: Pair, factor: Int, offset: Int, scale: Factors = ()) -> Int:
+        return ptx.widen_int4_pair(kind, pair.bits, 0x000F000F << pair.shift, base, factor, offset, scale)
 
     def decode(pair: Pair, factors: Factors) -> Int:
-        (offset, *scale), bits = factors, pair.bits // 2**pair.shift
-        values = ptx.widen_int4_pair(kind, bits, base, offset, () if is_wide else scale)
+        values = widen(pair, twice(factor(pair.shift)), factors[pair.shift // 4], () if is_wide else factors[2:])
         if not is_wide:
             return values
-        return _rescaled((ptx.widen_bfloat16_pair if kind == "bf16" else ptx.cvt_f16_pair)(values), factors[1:], kind)
+        return _rescaled((ptx.widen_bfloat16_pair if kind == "bf16" else ptx.cvt_f16_pair)(values), factors[2:], kind)
 
-    return Decoder(decode, factors)
+    def scaled_factors(scale: Register | None, _: Int | None) -> Factors:
+        """Eight times a scale is exact, so a small one can go into the fma."""
+        assert scale is not None
+        numbers = factor(0), factor(4), -INT4_ZERO / remainder
+        return tuple(ptx.fma_pair(kind, _twice(kind, scale), twice(number), twice(-0.0)) for number in numbers)
+
+    quicker = Decoder(lambda pair, scaled: widen(pair, scaled[pair.shift // 4], scaled[2]), scaled_factors, remainder)
+    has_shortcut = kind == "bf16" and scale_dtype == dtype and not has_zeros
+    return Decoder(decode, factors, remainder, (4.0, quicker) if has_shortcut else None)
 
 
-_BY_ENCODING: dict[str, Callable[[str, np.dtype | None], Decoder]] = {
+_BY_ENCODING: dict[str, Callable[[np.dtype, np.dtype | None, bool], Decoder]] = {
     "e4m3": functools.partial(_through_float16, _float8("e4m3")),
     "e5m2": functools.partial(_through_float16, _float8("e5m2")),
     "int8": functools.partial(_through_float16, lambda pair: ptx.widen_int8_pair(pair.bits, high=pair.shift > 0)),
@@ -136,7 +161,7 @@ _BY_ENCODING: dict[str, Callable[[str, np.dtype | None], Decoder]] = {
 def decoder_for(w: QArray | Ref, dtype: np.dtype) -> Decoder:
     """A scale for all of K is not the decoder's: it applies to the sums."""
     if not isinstance(w, QArray):
-        return _BY_ENCODING[ptx.type_name(w.dtype)](ptx.type_name(dtype), None)
+        return _BY_ENCODING[ptx.type_name(w.dtype)](dtype, None, False)
     format = FORMATS[w.format]
     scale_dtype = (format.scale_dtype or w.scales.dtype) if format.block_k else None
-    return _BY_ENCODING[format.encoding.name](ptx.type_name(dtype), scale_dtype)
+    return _BY_ENCODING[format.encoding.name](dtype, scale_dtype, w.zeros is not None)

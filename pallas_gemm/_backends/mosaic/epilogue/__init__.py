@@ -44,7 +44,7 @@ class TileEpilogue:
     stores: Sequence[Store]  # There is one for each output, and all take the same fragments.
     tile: Tile
     strips: int
-    remainder: float = 1.0  # The decoder left this factor to the global scale.
+    remainder: float = 1.0  # The decoder left out this factor.
 
     @property
     def _layout(self) -> fragments.Layout:
@@ -113,6 +113,8 @@ class TileEpilogue:
             sums = list(fragments.deinterleave(self._layout, *sums))
         if scales:
             sums = [each * scale[:, :rows] for each, scale in zip(sums, scales, strict=True)]
+        elif self.remainder != 1:
+            sums = [each * self.remainder for each in sums]
         if (ref := scale_of_sums(self.refs.x)) is not None:
             start = tile.plane, tile.batch * self.problem.m + tile.row + top, 0
             of_rows = fragments.load(self._layout, self._rows, ref, start)

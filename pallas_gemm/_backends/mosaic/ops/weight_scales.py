@@ -54,11 +54,15 @@ def load(
     w: QArray | Ref,
     start: tuple[Scalar, Scalar, Scalar],
     shape: tuple[int, int],
-    places: Sequence[Callable[[], tuple[Int, Int]]],
+    origin: Callable[[], tuple[Int, Int]],
+    places: Sequence[tuple[int, int]],
+    is_inside: bool,
 ) -> Held[jax.Array]:
-    """What the weights `[columns, k]` from (expert, column, k) need. `places` give a thread's (column, k) within them.
+    """What the weights `[columns, k]` from (expert, column, k) need.
 
-    Past the end of K, x is zeros and the weights take the row's last scale: a byte from beyond it might be NaN.
+    A thread holds the entries at `places`, each a (column, k) from its `origin`. With `is_inside`, no column lies
+    past the last. Past the end of K, x is zeros and the weights take the row's last scale, since a byte from beyond
+    it might be NaN.
     """
     if not isinstance(w, QArray):
         return {}
@@ -69,10 +73,13 @@ def load(
         return {name: [interpret_gather(w, side, start, counts)] for name, side in sides_of(w).items()}
 
     def emit(side: Ref, _: Lowering, ref: MemRef, start: list[Lowered]) -> list[Lowered]:
-        (expert, column, first), bits = map(Int.of, start), []
-        for across, k in [place() for place in places]:
-            index = (first + k // length).at_most(side.shape[2] - 1)
-            address = ptx.global_address(ref, first_element(w, expert, column + across) + index.widened())
+        (expert, column, first), (own_column, own_k), bits = map(Int.of, start), origin(), []
+        for across, k in places:
+            index = (first + own_k // length + k // length).at_most(side.shape[2] - 1)
+            # Lines that are a constant apart share one address, and so the instructions that make it.
+            skipped = across if is_inside and FORMATS[w.format].block_rows == 1 else 0
+            element = first_element(w, expert, column + own_column + (across - skipped)) + index.widened()
+            address = ptx.global_address(ref, element) + skipped * side.shape[2] * side.dtype.itemsize
             bits.append(ptx.ld_global_unsigned(address, 8 * side.dtype.itemsize).as_scalar())
         return bits
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, math
 
 from pallas_gemm._backends.mosaic.ptx.values import Int, asm, constant, integer_type, vector
 from pallas_gemm._backends.mosaic.types import Register
@@ -50,14 +50,18 @@ def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
     return Int(asm(text, bits, *factors, returns=integer_type(), pure=True))
 
 
-def widen_int4_pair(kind: str, bits: Int, base: int, offset: Int, scale: Sequence[Int]) -> Int:
-    """Two nibbles 16 bits apart, set into the pair of floats `base`, less `offset`, times the sum of `scale`."""
-    text = f"lop3.b32 $0, $1, 0x000F000F, {base}, 0xEA; sub.rn.{kind}x2 $0, $0, $2;"
+def widen_int4_pair(kind: str, bits: Int, mask: int, base: int, factor: Int, offset: Int, scale: Sequence[Int]) -> Int:
+    """Takes `bits & mask | base` for two floats, times `factor` plus `offset`, and then times the sum of `scale`."""
+    text = f"lop3.b32 $0, $1, {mask:#010x}, {base}, 0xEA; fma.rn.{kind}x2 $0, $0, $2, $3;"
     if len(scale) == 2:
-        text += f" {{ .reg .b32 low; mul.rn.{kind}x2 low, $0, $4; fma.rn.{kind}x2 $0, $0, $3, low; }}"
+        text += f" {{ .reg .b32 low; mul.rn.{kind}x2 low, $0, $5; fma.rn.{kind}x2 $0, $0, $4, low; }}"
     elif scale:
-        text += f" mul.rn.{kind}x2 $0, $0, $3;"
-    return Int(asm(text, bits, offset, *scale, returns=integer_type(), pure=True))
+        text += f" mul.rn.{kind}x2 $0, $0, $4;"
+    return Int(asm(text, bits, factor, offset, *scale, returns=integer_type(), pure=True))
+
+
+def fma_pair(kind: str, left: Int, right: Int, addend: Int) -> Int:
+    return Int(asm(f"fma.rn.{kind}x2 $0, $1, $2, $3;", left, right, addend, returns=integer_type(), pure=True))
 
 
 def widen_int8_pair(bits: Int, high: bool) -> Int:
@@ -100,4 +104,5 @@ def cvt_rzi(value: Register, signed: bool) -> Register:
 
 
 def exceeds(value: Register, limit: float) -> Int:
-    return Int(arith.cmpf(arith.CmpFPredicate.OGT, value, constant(value.type, limit)))
+    """It compares the magnitude."""
+    return Int(arith.cmpf(arith.CmpFPredicate.OGT, math.absf(value), constant(value.type, limit)))

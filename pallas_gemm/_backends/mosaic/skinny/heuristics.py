@@ -17,6 +17,7 @@ _STAGE_BYTES = 16 * 1024  # Of weights.
 _BYTES_IN_FLIGHT = 64 * 1024  # Of weights, on each multiprocessor: enough to keep memory busy.
 _LONGEST_SHORT_K = 512
 _SHORTEST_SHARE_OF_K = 512  # Below this, adding the shares costs more than splitting gains.
+_SHORTEST_SPLIT_LINE = 3072  # It is the same for quantized weights, in bytes of a whole line.
 
 
 def _config(problem: Problem, device: Device, tile_n: int, split_k: int) -> SkinnyConfig:
@@ -54,8 +55,8 @@ def _direct(problem: Problem, device: Device) -> SkinnyConfig | None:
 
 def candidate_configs(problem: Problem, device: Device) -> list[SkinnyConfig]:
     if problem.w_bits < 16:
-        choices = itertools.product(_WIDTHS, (256, 512), (1, 2))
-        return [each for choice in choices if fault(Plan(problem, each := _decoding(problem, *choice)), device) is None]
+        choices = itertools.product(_WIDTHS, (1, 2, 4))
+        return [each for choice in choices for each in _decoding(problem, device, *choice)]
     configs = (_config(problem, device, *choice) for choice in itertools.product(_WIDTHS, (1, 2, 3, 4)))
     dots = (_dot(problem, device, tile_n) for tile_n in (1, 2, 4))
     shorts = (SkinnyConfig(method="short", tile_n=tile_n, tile_k=64, stages=2) for tile_n in (64, 128))
@@ -94,21 +95,22 @@ def _with_ring(problem: Problem, device: Device) -> SkinnyConfig:
     return _config(problem, device, tile_n, max((split for split in (2, 3, 4) if fits(tile_n, split)), default=1))
 
 
-def _decoding(problem: Problem, tile_n: int, line_bytes: int, split_k: int) -> SkinnyConfig:
-    stages = 4 if tile_n * line_bytes <= 8192 else 2
-    return SkinnyConfig(tile_n=tile_n, tile_k=8 * line_bytes // problem.w_bits, stages=stages, split_k=split_k)
+def _decoding(problem: Problem, device: Device, tile_n: int, split_k: int) -> list[SkinnyConfig]:
+    """Those that work, with the longest lines first. A narrow tile needs longer ones, for its warps to lie along K."""
+    whole_line = 1 << max(problem.k * problem.w_bits // 8 // split_k - 1, 127).bit_length()
+    configs = (
+        SkinnyConfig(tile_n=tile_n, tile_k=8 * line // problem.w_bits, stages=4 if tile_n == 16 else 2, split_k=split_k)
+        for line in (512, 256, 128)
+        if line <= min(whole_line, 512 if tile_n <= 32 else 256)
+    )
+    return [config for config in configs if fault(Plan(problem, config), device) is None]
 
 
 def _for_decoding(problem: Problem, device: Device) -> SkinnyConfig:
-    """Several CTAs share a multiprocessor, and each reads x, which only a wide tile pays for."""
-    widest = 32 if problem.m <= 4 else 64 if problem.m <= 8 else 128
-    widths = [
-        width
-        for width in (128, 64, 32, 16)
-        if 16 * (2 if problem.gating else 1) * (1 + (problem.m > 4)) <= width <= max(widest, 64)
-    ]
-    ctas = {width: Plan(problem, SkinnyConfig(tile_n=width)).tiles for width in widths}
-    tile_n = next((width for width in widths if width <= widest and ctas[width] >= 1.5 * device.cores), widths[-1])
-    split_k = 2 if ctas[tile_n] < 1.5 * device.cores and problem.k >= 4096 else 1
-    configs = (_decoding(problem, tile_n, line_bytes, split_k) for line_bytes in (512, 256, 128)[tile_n > 32 :])
-    return next(config for config in configs if fault(Plan(problem, config), device) is None)
+    """The widest tile that gives most multiprocessors two CTAs. Each reads x, which only a wide one pays for."""
+    widths = (32, 16) if problem.m <= 4 else (128, 64, 32)
+    splits = (1, 2) if problem.k * problem.w_bits // 8 >= _SHORTEST_SPLIT_LINE else (1,)
+    configs = [each for choice in itertools.product(widths, splits) for each in _decoding(problem, device, *choice)[:1]]
+    enough = (each for each in configs if Plan(problem, each).tiles * each.split_k >= 1.5 * device.cores)
+    always_works = SkinnyConfig(tile_n=128, tile_k=1024 // problem.w_bits, stages=1 if device.capability >= 120 else 2)
+    return next(enough, configs[-1] if configs else always_works)

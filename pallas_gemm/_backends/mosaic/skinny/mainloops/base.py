@@ -63,7 +63,7 @@ class Mainloop[S](abc.ABC):
         """Multiplies the tile and finishes it."""
 
     def remainder(self, refs: Arrays) -> float:
-        """A factor that the sums lack, for the global scale to make up."""
+        """The sums lack this factor, which the epilogue makes up."""
         return 1.0
 
     def sources(self, work: Work) -> list[tuple[Ref | QArray, Scalar]]:

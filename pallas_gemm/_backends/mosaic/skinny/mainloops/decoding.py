@@ -96,16 +96,17 @@ class DecodingMainloop(RingMainloop):
     def _load_scales(self, work: Work, k: Scalar) -> list[Held[jax.Array]]:
         plan, tile = self.plan, work.tile
 
-        def place(turn: int, k: int, across: int, half: int) -> tuple[Int, Int]:
+        def origin() -> tuple[Int, Int]:
             lane = ptx.steady_thread_in_warpgroup() % 32
-            run = self._own_span(turn) * 4 + lane % 4
-            return self.own_columns()[across] + lane // 4 + half, run * (self.span // 4) + k
+            return self.own_columns()[0] + lane // 4, (self._own_span(0) * 4 + lane % 4) * (self.span // 4)
 
-        places, shape = (
-            [functools.partial(place, *each) for each in self._places],
-            (plan.part_width, plan.config.tile_k),
-        )
-        return [weight_scales.load(w, (tile.expert, column, k), shape, places) for w, column in self.sources(work)]
+        turn_k = self.span * WARPS // self.warps_n
+        places = [(16 * across + half, turn * turn_k + k) for turn, k, across, half in self._places]
+        shape, is_inside = (plan.part_width, plan.config.tile_k), plan.problem.out_n % plan.out_width == 0
+        return [
+            weight_scales.load(w, (tile.expert, column, k), shape, origin, places, is_inside)
+            for w, column in self.sources(work)
+        ]
 
     def run(self, work: Work, scratch: Scratch) -> None:
         plan, ring = self.plan, scratch.stages

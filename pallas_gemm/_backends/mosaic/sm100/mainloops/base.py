@@ -78,7 +78,7 @@ class Mainloop(Tiling, abc.ABC):
         return self.problem.w_bits
 
     def remainder(self, refs: Arrays) -> float:
-        """The sums lack this factor, which the global scale makes up."""
+        """The sums lack this factor, which the epilogue makes up."""
         return 1.0
 
     @property

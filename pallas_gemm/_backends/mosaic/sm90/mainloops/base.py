@@ -117,7 +117,7 @@ class Mainloop[C](abc.ABC):
         return True
 
     def remainder(self, refs: Arrays) -> float:
-        """A factor that the sums lack, for the global scale to make up."""
+        """The sums lack this factor, which the epilogue makes up."""
         return 1.0
 
     @property

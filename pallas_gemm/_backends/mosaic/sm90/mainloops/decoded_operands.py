@@ -35,9 +35,9 @@ def held_scales(mainloop: Mainloop) -> list[tuple[int, int]]:
     return [(half, k) for k in depths if k % SPAN < _RUN for half in _HALVES]
 
 
-def scale_place(half: int, k: int) -> tuple[Int, Int]:
-    """The column and the k whose scale this thread holds, for one of `held_scales`."""
-    return wgmma.own_line() + half, _place_in_quad() * _RUN + k
+def own_scales() -> tuple[Int, Int]:
+    """The column and the k from which this thread's `held_scales` count."""
+    return wgmma.own_line(), _place_in_quad() * _RUN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,11 @@ class DecodedOperands:
     def _fetch_run(self, tile: int, k: int) -> list[list[tuple[Pair, Factors]]]:
         """What goes into the four registers of each of a run's two instructions."""
         holder, is_own = k // _RUN % _QUAD, block_length(self.mainloop.problem.w_format) >= SPAN
-        share = functools.cache(lambda own: own if is_own else tuple(ptx.shfl_from_quad(each, holder) for each in own))
+        shuffled = functools.cache(lambda own: ptx.shfl_from_quad(own, holder))
+
+        def share(own: Factors) -> Factors:
+            return own if is_own else tuple(map(shuffled, own))
+
         pairs = {half: self._pairs_in_order(tile * COLUMNS, half, k) for half in _HALVES}
         return [
             [

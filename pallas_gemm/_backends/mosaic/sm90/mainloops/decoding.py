@@ -15,7 +15,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.weight_scales import Held
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, Stage, Work
-from pallas_gemm._backends.mosaic.sm90.mainloops.decoded_operands import SPAN, DecodedOperands, held_scales, scale_place
+from pallas_gemm._backends.mosaic.sm90.mainloops.decoded_operands import SPAN, DecodedOperands, held_scales, own_scales
 from pallas_gemm._backends.mosaic.types import Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
 from pallas_gemm._core.problem import Arrays, Problem
@@ -23,7 +23,7 @@ from pallas_gemm._core.types import Scalar
 from pallas_gemm.configs import HopperConfig
 
 COSTS = {
-    "decoding_cycles": 28.0,  # One instruction's weights take so many, on top of the instruction's own.
+    "decoding_cycles": 56.0,  # One instruction's weights take so many, on top of the instruction's own.
     "decoding_start": 400.0,  # Each stage takes so many more.
     "lone_consumer": 1.13,  # A consumer is slower with no second one to fill its waits.
 }
@@ -39,6 +39,11 @@ _SHAPES = (
     HopperConfig(tile_m=128, tile_n=64),
 )
 
+_TALLEST_SHAPES = (
+    HopperConfig(tile_m=256, tile_n=128, pingpong=False, cluster_n=2),
+    HopperConfig(tile_m=224, tile_n=128, pingpong=False, cluster_n=2),
+    HopperConfig(tile_m=256, tile_n=128, pingpong=False),
+)
 
 type _Scales = list[Held[jax.Array]]
 
@@ -52,7 +57,7 @@ class DecodingMainloop(Mainloop[_Scales]):
 
     @staticmethod
     def shapes(problem: Problem) -> tuple[HopperConfig, ...]:
-        return _SHAPES
+        return _SHAPES if problem.groups is not None else _SHAPES + _TALLEST_SHAPES
 
     @staticmethod
     def height_for_groups(mean_rows: int) -> int:
@@ -105,12 +110,14 @@ class DecodingMainloop(Mainloop[_Scales]):
         return self.problem.transpose_rhs and self.tallest <= _MOST_ROWS_BY_MMA
 
     def _load_scales(self, work: Work, step: Scalar) -> _Scales:
-        places = [functools.partial(scale_place, *each) for each in held_scales(self)]
+        is_inside = (
+            not self.problem.plane_splits and self.problem.out_n % (self.schedule.tile_n * self.config.cluster_n) == 0
+        )
 
         def of_tile(tile: int) -> Held[jax.Array]:
             w, column = weights_behind(self.problem, work.refs, work.tile, tile * COLUMNS)
             start = work.tile.expert, column, work.tile.step(step) * self.depth
-            return weight_scales.load(w, start, (COLUMNS, self.depth), places)
+            return weight_scales.load(w, start, (COLUMNS, self.depth), own_scales, held_scales(self), is_inside)
 
         return [*map(of_tile, range(self.mma_tiles))]
 
