@@ -68,7 +68,7 @@ def _checked(product: Product, arrays: Arrays) -> jax.Array:
     return bilinear.multiply(product, arrays)
 
 
-def _kind(operand: Any) -> OperandKind:
+def operand_kind(operand: Any) -> OperandKind:
     if isinstance(operand, Index):
         return "row" if operand is Index.ROW else "column"
     return "per_expert" if isinstance(operand, PerExpert) else "array"
@@ -98,7 +98,7 @@ def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tup
         groups=None if groups is None else grouping.as_int32(groups),
         fill=None if fill is None else widened(np.zeros((), np.float32) if isinstance(fill, tuple) else fill),
     )
-    return dataclasses.replace(product, operand_kinds=tuple(map(_kind, operands))), arrays
+    return dataclasses.replace(product, operand_kinds=tuple(map(operand_kind, operands))), arrays
 
 
 def _with_planes(x: Any, has_planes: bool) -> Any:

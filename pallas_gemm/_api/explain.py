@@ -53,6 +53,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 def launches_in(jaxpr: core.Jaxpr) -> Iterator[Launch]:
     for eqn in jaxpr.eqns:
+        if "shortcut" in eqn.params:
+            yield from eqn.params["shortcut"].launches()
+            continue
         if isinstance(eqn.params.get("operation"), Contraction):
             yield from launches(eqn.params["operation"], eqn.params["tree"], [var.aval for var in eqn.invars])
         for inner in core.jaxprs_in_params(eqn.params):

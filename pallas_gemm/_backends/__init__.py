@@ -7,7 +7,7 @@ import jax
 
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
+from pallas_gemm._core.problem import Arrays, Problem, Slots, WeightGradient
 
 
 class Backend(Protocol):
@@ -42,6 +42,25 @@ class GradientBackend(Protocol):
 
     def weight_gradient(
         self, problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+    ) -> jax.Array: ...
+
+
+class SlotsBackend(Protocol):
+    """It runs the two products of an MoE block without sorting the tokens."""
+
+    def why_sort(self, products: Sequence[Slots], device: Device) -> str | None:
+        """Why it cannot run them, or why sorting is faster."""
+
+    def default_config(self, slots: Slots, device: Device) -> Any: ...
+
+    def run(
+        self,
+        products: Sequence[Slots],
+        arrays: Sequence[Arrays],
+        configs: Sequence[Any],
+        ids: jax.Array,
+        weights: jax.Array,
+        device: Device,
     ) -> jax.Array: ...
 
 

@@ -112,6 +112,23 @@ class Problem:
         return f"{lead}M={self.m} N={self.n} K={self.k} {' x '.join(types)}{' with zeros' * self.w_has_zeros}"
 
 
+class Slots(NamedTuple):
+    """A product of an MoE block, as a batch with one row for each of a token's choices of an expert."""
+
+    problem: Problem
+    tokens: int
+    x_rounding: Format | None  # The plain `x` is first rounded to what this format holds.
+    adds: bool  # A token's rows are weighted and added. If not, they share their row of `x`.
+
+    @property
+    def top_k(self) -> int:
+        return self.problem.batch // self.tokens
+
+    def __str__(self) -> str:
+        rounded = dataclasses.replace(self.problem, batch=1, m=self.tokens, x_format=self.x_rounding)
+        return f"{'adding slots' if self.adds else 'by slot'} E={self.problem.experts} top_k={self.top_k} {rounded}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightGradient:
     """`result[e]` is the sum of `left[rows].T @ right[rows]` over the groups of expert `e`, and zero if it has none.

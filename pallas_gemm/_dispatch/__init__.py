@@ -5,9 +5,9 @@ import importlib
 from collections.abc import Container
 from typing import Any, cast
 
-from pallas_gemm._backends import Backend, BuiltBackend, GradientBackend
+from pallas_gemm._backends import Backend, BuiltBackend, GradientBackend, SlotsBackend
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, WeightGradient
+from pallas_gemm._core.problem import Problem, Slots, WeightGradient
 from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.configs import Config
 
@@ -109,6 +109,15 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
         reasons = unable | dict.fromkeys(slower, f"tuning found {config.backend!r} faster")
         return Choice(config.backend, config, {name: why for name, why in reasons.items() if name != config.backend})
     return None
+
+
+def load_slots_backend() -> SlotsBackend:
+    return cast(SlotsBackend, importlib.import_module("pallas_gemm._backends.mosaic.skinny.slots.backend"))
+
+
+def choose_for_slots(slots: Slots, device: Device) -> Choice:
+    """Only the skinny kernel reads its experts' ids itself."""
+    return Choice("skinny", load_slots_backend().default_config(slots, device), {})
 
 
 def load_gradient_backend(name: str) -> GradientBackend:

@@ -18,7 +18,7 @@ from pallas_gemm._formats import E4M3, E8M0, FORMATS, Format, Rounding
 from pallas_gemm._formats.encodings import FP8, INT4_ZERO
 from pallas_gemm._formats.qarray import QArray
 
-_SMALLEST_E4M3 = 2.0**-9
+SMALLEST_E4M3 = 2.0**-9
 _E8M0_NAN = 255
 _BIAS = 127  # Of the exponents of float32 and e8m0.
 _MANTISSA_BITS = 23
@@ -56,7 +56,7 @@ def encode(
         scales = lax.bitcast_convert_type(jnp.where(jnp.isfinite(amax), exponent, _E8M0_NAN).astype(jnp.uint8), E8M0)
         scaled = blocks * _power_of_two(2 * _BIAS - exponent)
     else:
-        scales = _kept(FP8.encode(jnp.maximum(float_scale(amax, format, rounding), _SMALLEST_E4M3)))
+        scales = _kept(FP8.encode(jnp.maximum(float_scale(amax, format, rounding), SMALLEST_E4M3)))
         scaled = _divide(blocks, scales.astype(jnp.float32))
     values = _packed(_from_blocks(format.encoding.encode(scaled), shape, format), format)
     return QArray(values, scales.squeeze(_inner_axes(format)), format.name, global_scale)

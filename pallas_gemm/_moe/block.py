@@ -15,7 +15,7 @@ from pallas_gemm._core import checks, grouping
 from pallas_gemm._epilogue import Epilogue, swiglu
 from pallas_gemm._epilogue.program import Program
 from pallas_gemm._formats import Format, format_named, qarray
-from pallas_gemm._moe import arguments, routing
+from pallas_gemm._moe import arguments, few_tokens, routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._moe.straight_through import on_quantized
 
@@ -114,7 +114,12 @@ def _block(
             x = multiply(x, backend) if format is None else on_quantized(multiply, x, format, backend, inner_dtype)
         return routing.weighted_sum(x, weights, routes, out_dtype)
 
-    return map_over_parts(of_part, *map(jnp.asarray, tokens))
+    def sorted_block() -> jax.Array:
+        return map_over_parts(of_part, *map(jnp.asarray, tokens))
+
+    if backend is not None:
+        return sorted_block()
+    return few_tokens.by_slot_or(sorted_block, tokens, (first, second), format, out_dtype, transpose_rhs)
 
 
 _compiled_block = jax.jit(_block, static_argnums=range(3, 8))

@@ -25,7 +25,7 @@ from pallas_gemm._primitives.splits import Signature, Split, choose_split
 class Launch(NamedTuple):
     """One call of a backend."""
 
-    problem: Any  # A Problem or a WeightGradient.
+    problem: Any  # A Problem, a WeightGradient or Slots.
     choice: _dispatch.Choice
 
 

@@ -1,7 +1,9 @@
 """Where a dense product passes from one kernel to the next. Measured on Hopper; see docs/performance.md."""
 
+from collections.abc import Sequence
+
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.problem import Problem, Slots
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._epilogue.program import IDENTITY
 
@@ -37,3 +39,7 @@ def _why_decoding_is_slower(problem: Problem, device: Device) -> str | None:
     if problem.x_dtype.itemsize == 1:
         return "it would dequantize x first"
     return None if problem.m <= 16 else f"{problem.m} rows are past its crossover"
+
+
+def why_sorting_is_faster(products: Sequence[Slots]) -> str | None:
+    return None if products[0].tokens <= 8 else "many"

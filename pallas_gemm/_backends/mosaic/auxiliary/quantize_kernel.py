@@ -8,18 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxlib.mlir.dialects import arith
-from jaxlib.mlir.dialects import math as mlir_math
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.auxiliary import launch_ptx
+from pallas_gemm._backends.mosaic.ops import rounding
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
+from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._formats import E4M3, FORMATS
-from pallas_gemm._formats.codec import SMALLEST_NORMAL
 
 FORMAT = FORMATS["fp8_1x128"]
 _OWN = 16  # Elements of a thread, which make one store.
@@ -48,40 +45,12 @@ def run(array: jax.Array) -> list[jax.Array]:
             words = [word for unit in range(itemsize) for word in ptx.ld_global_v4(address + 16 * unit)]
             loaded.append((block, element, words))
         for block, element, words in loaded:
-            numbers = [number for word in words for number in _floats(word, array.dtype)]
-            scale = _scale(numbers)
+            numbers = [number for word in words for number in rounding.floats(word, array.dtype)]
+            scale = rounding.float_scale(rounding.amax(numbers, _LANES), FORMAT.encoding.largest)
             ptx.st_global(ptx.global_address(scales, block.widened()), Int.bits_of(scale).value, thread % _LANES < 1)
-            quotients = _divided(numbers, scale)
+            quotients = rounding.divided(numbers, scale)
             packed = [ptx.cvt_to_e4m3(quotients[first : first + 4]) for first in range(0, _OWN, 4)]
             ptx.st_global_v4(ptx.global_address(values, element), packed)
 
     out = [jax.ShapeDtypeStruct(array.shape, E4M3), jax.ShapeDtypeStruct(scales_shape, jnp.float32)]
     return launch_ptx(emit, "quantize", [array], out, [], ceil_div(blocks, _BLOCKS), 1)
-
-
-def _floats(word: Int, dtype: np.dtype) -> list[Register]:
-    if dtype == jnp.float32:
-        return [word.as_float()]
-    return ptx.cvt_f16_pair(word) if dtype == jnp.float16 else ptx.widen_bfloat16_pair(word)
-
-
-def _scale(numbers: list[Register]) -> Register:
-    """As `codec.float_scale`."""
-    amax = mlir_math.absf(numbers[0])
-    for number in numbers[1:]:
-        amax = ptx.float_instruction("max.NaN", amax, mlir_math.absf(number))
-    for distance in (1, 2, 4):
-        amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
-    scale = ptx.float_instruction("div.rn", amax, ptx.constant(amax.type, FORMAT.encoding.largest))
-    scale = ptx.float_instruction("max.NaN", scale, ptx.constant(amax.type, SMALLEST_NORMAL))
-    return ptx.float_instruction("fma.rn", scale, ptx.constant(amax.type, 0.0), scale)  # Infinity becomes NaN.
-
-
-def _divided(numbers: list[Register], scale: Register) -> list[Register]:
-    """A product with the reciprocal, corrected by its remainder, rounds as a division does and costs far less."""
-    reciprocal, quotients = ptx.float_instruction("rcp.rn", scale), []
-    for number in numbers:
-        estimate = ptx.float_instruction("mul.rn", number, reciprocal)
-        excess = ptx.float_instruction("fma.rn", estimate, scale, arith.negf(number))
-        quotients.append(ptx.float_instruction("fma.rn", excess, arith.negf(reciprocal), estimate))
-    return quotients

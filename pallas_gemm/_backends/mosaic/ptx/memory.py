@@ -99,7 +99,7 @@ def mapa(address: Int, rank: Int) -> Int:
     return Int(asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, returns=integer_type(), pure=True))
 
 
-def st_async(address: Int, values: Sequence[Register], barrier: Int, rank: Int) -> None:
+def st_async(address: Int, values: Sequence[Register], barrier: Int, rank: Int, when: Predicate = None) -> None:
     """Stores into CTA `rank` of the cluster, and counts the bytes on that CTA's barrier."""
     address, barrier = mapa(address, rank), mapa(barrier, rank)
     suffix, operands = _floats(2, len(values))
@@ -108,6 +108,7 @@ def st_async(address: Int, values: Sequence[Register], barrier: Int, rank: Int) 
         address,
         barrier,
         *values,
+        when=when,
     )
 
 

@@ -1,0 +1,62 @@
+"""What dispatch asks of the products by slot. As in `sm90`, the rest of the folder is imported late."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import os
+
+from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic import crossover
+from pallas_gemm._backends.mosaic.skinny import backend as dense
+from pallas_gemm._core.device import Device
+from pallas_gemm._core.problem import Arrays, Slots
+from pallas_gemm.configs import SkinnyConfig
+
+_MOST_SLOTS_OF_A_TOKEN = 64  # Their sum is unrolled.
+
+
+def why_sort(products: Sequence[Slots], device: Device) -> str | None:
+    """Why the block should sort its tokens by expert instead, or None."""
+    if device.simulated:
+        return "its kernels have no twins for the interpreter"
+    if products[0].top_k > _MOST_SLOTS_OF_A_TOKEN:
+        return f"a token has more than {_MOST_SLOTS_OF_A_TOKEN} experts"
+    for problem in (each.problem for each in products):
+        if problem.x_dtype.itemsize != 2:
+            return f"x is {problem.x_dtype}, and must be bfloat16 or float16"
+        if 0 in (problem.experts, problem.n, problem.k):
+            return "the weights are empty"
+        if reason := dense.why_not(problem, device):
+            return reason
+    if "PG_SORT" in os.environ:
+        return "asked" if os.environ["PG_SORT"] == "1" else None
+    return crossover.why_sorting_is_faster(products)
+
+
+def default_config(slots: Slots, device: Device) -> SkinnyConfig:
+    from pallas_gemm._backends.mosaic.skinny.slots import heuristics
+
+    return heuristics.default_config(slots, device)
+
+
+def run(
+    products: Sequence[Slots],
+    arrays: Sequence[Arrays],
+    configs: Sequence[SkinnyConfig],
+    ids: jax.Array,
+    weights: jax.Array,
+    device: Device,
+) -> jax.Array:
+    """The result of the first product takes the place of the second's `x`."""
+    from pallas_gemm._backends.mosaic.skinny.plan import Plan
+    from pallas_gemm._backends.mosaic.skinny.slots import kernels
+
+    def ready(index: int, x: jax.Array) -> tuple[Slots, Plan, Arrays]:
+        problem, own = products[index].problem, arrays[index]._replace(x=x.reshape(-1, 1, x.shape[-1]))
+        plan = Plan(problem, configs[index], operands.gate_and_up_are_interleaved(problem, own.w))
+        return products[index], plan, operands.prepared(problem, own, x.dtype)
+
+    ids, weights = ids.ravel(), operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
+    hidden = kernels.first_product(*ready(0, arrays[0].x), ids, arrays[1].w[0], device)
+    return kernels.second_product(*ready(1, hidden), ids, weights, device)
