@@ -70,7 +70,7 @@ def flush_l2(array: jax.Array) -> jax.Array:
 
 
 def _busy_times(calls: list[Callable[[], Any]]) -> list[float]:
-    """Sums the kernels, copies and memsets that the profiler (CUPTI) saw between one flush and the next."""
+    """The time in which the profiler (CUPTI) saw any kernel, copy or memset, between one flush and the next."""
     flush_l2(_larger_than_l2()).block_until_ready()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
@@ -90,11 +90,13 @@ def _busy_times(calls: list[Callable[[], Any]]) -> list[float]:
         for event in line.events
     ]
     times: list[float] = []
-    for _, duration, is_flush in sorted(events):
+    reach = 0.0  # With dependent launch, a kernel starts before the last one ends.
+    for start, duration, is_flush in sorted(events):
         if is_flush and (not times or times[-1]):
             times.append(0.0)
         elif not is_flush and times:
-            times[-1] += duration / 1e3
+            times[-1] += max(start + duration - max(start, reach), 0) / 1e3
+            reach = max(reach, start + duration)
     if (recorded := sum(map(bool, times))) != len(calls):
         raise RuntimeError(
             f"the GPU profiler recorded {recorded} of {len(calls)} calls; CUPTI may be too old for this jax, or in use"
