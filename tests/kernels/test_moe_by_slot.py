@@ -1,4 +1,4 @@
-"""The two kernels of `pg.moe` for few tokens, on a GPU or in the emulator, and what happens to them when transformed."""
+"""The two kernels of `pg.moe` for few tokens, on a GPU or in the emulator, and their transformations."""
 
 import dataclasses
 import functools
@@ -80,7 +80,10 @@ class BySlotTest(ProductTest):
         x, w_in, w_out, ids, weights = few(gated=False)
         of_experts, of_columns, half = np.float32([1, -2, 3, 0.5]), np.linspace(1, 2, 32, dtype=F32), jnp.float32(0.5)
         activation = pg.Epilogue(
-            lambda sums, a, b, column: sums * a * b * half * (column % 3), pg.per_expert(of_experts), of_columns, pg.COLUMN
+            lambda sums, a, b, column: sums * a * b * half * (column % 3),
+            pg.per_expert(of_experts),
+            of_columns,
+            pg.COLUMN,
         )
         scaled = w_in * (of_experts[:, None, None] * of_columns * 0.5 * (np.arange(32) % 3))
         expected = by_loops(x, scaled, w_out, ids, weights, activation=lambda sums: sums)
@@ -153,8 +156,7 @@ class BySlotTest(ProductTest):
         self.assertEmpty(jax.make_jaxpr(pg.moe)(*args).effects)
 
     def test_transformations_sort(self):
-        x, w_in, w_out, ids, weights = args = few()
-        block = jax.jit(pg.moe)
+        args, block = few(), jax.jit(pg.moe)
         for transformed in (
             functools.partial(pg.moe, backend="xla"),
             lambda *args: pulled_back(block, args),

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import os
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
@@ -29,8 +28,6 @@ def why_sort(products: Sequence[Slots], device: Device) -> str | None:
             return "the weights are empty"
         if reason := dense.why_not(problem, device):
             return reason
-    if "PG_SORT" in os.environ:
-        return "asked" if os.environ["PG_SORT"] == "1" else None
     return crossover.why_sorting_is_faster(products)
 
 
@@ -58,5 +55,5 @@ def run(
         return products[index], plan, operands.prepared(problem, own, x.dtype)
 
     ids, weights = ids.ravel(), operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
-    hidden = kernels.first_product(*ready(0, arrays[0].x), ids, arrays[1].w[0], device)
+    hidden = kernels.first_product(*ready(0, arrays[0].x), ids, device)
     return kernels.second_product(*ready(1, hidden), ids, weights, device)

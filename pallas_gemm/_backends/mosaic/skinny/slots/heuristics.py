@@ -1,7 +1,6 @@
 """The rule that gives each product by slot its config."""
 
 import dataclasses
-import os
 
 from pallas_gemm._backends.mosaic.skinny import heuristics
 from pallas_gemm._core.device import Device
@@ -10,10 +9,15 @@ from pallas_gemm.configs import SkinnyConfig
 
 
 def default_config(slots: Slots, device: Device) -> SkinnyConfig:
-    if text := os.environ.get("PG_C2" if slots.adds else "PG_C1"):
-        method, *sizes = text.split(",")
-        n, k, stages, split, level = [*map(int, sizes), 1, 0][:5] if len(sizes) == 3 else [*map(int, sizes), 0][:5]
-        level = ("release_at_start", "release_at_end", "off")[level]
-        return SkinnyConfig(method=method, tile_n=n, tile_k=k, stages=stages, split_k=split, dependent_launch=level)
-    config = heuristics.default_config(slots.problem, device)
-    return dataclasses.replace(config, split_k=1) if slots.adds else config
+    config = _shape(slots, device)
+    if slots.adds:  # Its cluster is for the slots.
+        return dataclasses.replace(config, split_k=1)
+    # CTAs of the second product that start early take shared memory from the first one's L1 cache.
+    return dataclasses.replace(config, dependent_launch="off")
+
+
+def _shape(slots: Slots, device: Device) -> SkinnyConfig:
+    problem = slots.problem
+    if problem.w_bits == 16 and problem.transpose_rhs and (slots.x_rounding or (slots.adds and problem.k < 2048)):
+        return SkinnyConfig(tile_n=32, tile_k=256, stages=4)
+    return heuristics.default_config(problem, device)

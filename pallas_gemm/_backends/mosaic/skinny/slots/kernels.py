@@ -4,11 +4,10 @@ Slots are neighbours in the grid, so those that share an expert meet in the L2 c
 takes the slots of one token, and adds them up.
 """
 
-import os
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,26 +21,18 @@ from pallas_gemm._backends.mosaic.ops.dependent_launch import DependentLaunch
 from pallas_gemm._backends.mosaic.ops.direct_store import DirectStore, Window
 from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
 from pallas_gemm._backends.mosaic.ops.slot_sums import SlotStore, SlotSums
-from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._backends.mosaic.skinny.kernel import Cta
+from pallas_gemm._backends.mosaic.skinny.kernel import Cta, CtaScratch
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
-from pallas_gemm._backends.mosaic.types import Lowered, MemRef
-from pallas_gemm._compat.mosaic_lowering import Lowering, native
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays, Slots
 from pallas_gemm._core.schedule import Tile, ceil_div, quotient
 from pallas_gemm._core.types import Ref, Scalar
-from pallas_gemm._formats.qarray import values_of
 
 _LARGEST_CLUSTER = 8
 
 
-def knob(name: str, default: int) -> int:
-    return int(os.environ.get("PG_" + name, default))
-
-
 class _Scratch(NamedTuple):
-    cta: Any
+    cta: CtaScratch
     rounded: Ref | None  # It is global memory, for x as its format holds it.
     sums: SlotSums | None
 
@@ -96,25 +87,13 @@ class _Product:
         )
 
 
-def _prefetch_lines(w: Ref, expert: Scalar, first: Scalar, lines: int) -> None:
-    """Into the L2 cache, from `[E, N, K]` weights."""
-    _, height, width = w.shape
-
-    def emit(_: Lowering, ref: MemRef, expert: Lowered, first: Lowered) -> None:
-        count = (Int.of(height) - Int.of(first)).at_most(lines) * (width * w.dtype.itemsize)
-        start = ptx.global_address(ref, (Int.of(expert).widened() * height + Int.of(first).widened()) * width)
-        ptx.cp_async_bulk_prefetch(start, count, when=(ptx.thread_in_cta() < 1) & (count >= 1))
-
-    native(emit, w, expert, jnp.int32(first))
-
-
-def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, ahead: Any, device: Device) -> jax.Array:
+def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, device: Device) -> jax.Array:
     """From `x [tokens, 1, K]` to `[slots, 1, N]`. The row of a slot without an expert is not written."""
     product, [output] = _Product(slots, Cta(plan, device)), plan.problem.outputs
     overlap = DependentLaunch(plan.config.dependent_launch)
 
-    def body(inputs: tuple[Arrays, Ref, Any], out: Ref, scratch: _Scratch) -> None:
-        (refs, ids, ahead), (slot, strip) = inputs, product.place(plan.problem.batch)
+    def body(inputs: tuple[Arrays, Ref], out: Ref, scratch: _Scratch) -> None:
+        (refs, ids), (slot, strip) = inputs, product.place(plan.problem.batch)
         product.cta.declare(scratch.cta)
         overlap.start()
         expert = current_lanes().load(ids, slot)
@@ -122,21 +101,12 @@ def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, ahea
         @pl.when(product.has_expert(expert))
         def _() -> None:
             tile = product.tile(slot, expert, strip)
-            if knob("PF1", 0):
-                for part in range(2):
-                    _prefetch_lines(values_of(refs.w[0]), expert, tile.column + part * plan.problem.out_n, plan.out_width)
             store = DirectStore(output, swapped_layout(plan.problem, refs), out, split_k.ROWS, plan.out_width)
             product.multiply(refs, tile, quotient(slot, slots.top_k), store, scratch)
-            if ahead is not None:
-                last = max(plan.column_tiles * knob("LAST", 25) // 100, 1)
-                lines = ceil_div(ahead.shape[1] * knob("AHEAD", 0) // 100, last)
-                turn = strip - (plan.column_tiles - last)
-                pl.when(turn >= 0)(lambda: _prefetch_lines(ahead, expert, turn * lines, lines))
 
         overlap.end()
 
-    inputs = arrays, ids, values_of(ahead) if knob("AHEAD", 0) else None
-    return product.launch(body, inputs, plan.problem.batch, plan.config.split_k, "by_slot")
+    return product.launch(body, (arrays, ids), plan.problem.batch, plan.config.split_k, "by_slot")
 
 
 def second_product(
@@ -144,7 +114,7 @@ def second_product(
 ) -> jax.Array:
     """From `x [slots, 1, K]` to `[tokens, 1, N]`, with the routing `weights [slots, 1, 1]`."""
     product, [output], top_k = _Product(slots, Cta(plan, device)), plan.problem.outputs, slots.top_k
-    turns = ceil_div(top_k, knob("RANKS", _LARGEST_CLUSTER))
+    turns = ceil_div(top_k, _LARGEST_CLUSTER)
     ranks, overlap = ceil_div(top_k, turns), DependentLaunch(plan.config.dependent_launch)
 
     def body(inputs: tuple[Arrays, Ref, Ref], out: Ref, scratch: _Scratch) -> None:
@@ -158,7 +128,10 @@ def second_product(
             @pl.when(turns * ranks == top_k or own < top_k)
             def _() -> None:
                 slot, layout = token * top_k + own, fragments.SWAPPED
-                expert, weight = current_lanes().load(ids, slot), fragments.load(layout, 8, weights, (slot, 0, 0))
+                expert, weight = (
+                    current_lanes().load(ids, slot),
+                    fragments.load(layout, split_k.ROWS, weights, (slot, 0, 0)),
+                )
                 store = SlotStore(output, layout, split_k.ROWS, sums, ranks, own, weight)
                 tile = product.tile(slot, expert, strip)
                 lax.cond(
@@ -170,15 +143,11 @@ def second_product(
             if turns > 1:
                 launch.with_ints(ptx.bar_sync)
 
-        if plan.problem.transpose_rhs and knob("PF2", 1):
-            # The first product may still be running. An id read this early is good for a hint, and for nothing else.
-            for first in range(0, top_k, ranks):
-                hint = current_lanes().load(ids, token * top_k + jnp.minimum(launch.cta_rank() + first, top_k - 1))
-                pl.when(product.has_expert(hint))(
-                    lambda: _prefetch_lines(values_of(refs.w[0]), hint, strip * plan.out_width, plan.out_width)
-                )
         overlap.start()
-        take_turn(0) if turns == 1 else launch.plain_loop(turns, lambda turn, _: take_turn(turn), None)
+        if turns == 1:
+            take_turn(0)
+        else:
+            launch.plain_loop(turns, lambda turn, _: take_turn(turn), None)
         overlap.end()
         tile = product.tile(0, 0, strip)
         sums.store_total(ranks, output, out, Window(token, 0, 1, tile.column, tile.column, tile.column_end))
