@@ -221,12 +221,31 @@ class PlainWeightTest(MoeTestCase):
         layer.kernel = nn.Quantized(jnp.asarray(weight))
         assert_near(call(layer, X), X @ weight.astype(F32).T)
 
+    @parameterized.parameters(
+        (lambda rngs: nn.Linear(32, 7, rngs=rngs), ["kernel"], ()),
+        (lambda rngs: nn.MoE(32, 32, 4, 2, rngs=rngs), ["w_in", "w_out"], ()),  # Here w_out is square,
+        (lambda rngs: nn.MoE(32, 16, 4, 2, rngs=rngs), ["w_in", "w_out"], ()),  # and here w_in.
+        (lambda rngs: lora((16, 8), rngs), ["lora_a", "lora_b"], (IDS,)),
+    )
+    def test_a_shape_that_fits_only_as_flax_has_it(self, build, names, arguments):
+        layer = built(build)
+        expected = call(layer, X, *arguments)
+        for name in names:
+            setattr(layer, name, nn.Quantized(getattr(layer, name)[...]))
+        np.testing.assert_array_equal(call(layer, X, *arguments), expected)
+
+    def test_quantizes_such_a_kernel(self):
+        layer = nn.Linear(32, 7, rngs=nnx.Rngs(0))
+        layer.kernel = nn.Quantized(layer.kernel[...])
+        layer.quantize("fp8_1xK")
+        self.assertEqual(layer.kernel.get_value().shape, (7, 32))
+
     def test_errors(self):
         layer = built(lambda rngs: nn.Linear(32, 7, rngs=rngs))
-        layer.kernel = nn.Quantized(layer.kernel[...])
-        with self.assertRaisesRegex(ValueError, r"kernel: got shape \(32, 7\).*holds \[..., out, in\]"):
-            layer(X)
-        layer.kernel, layer.dot_general = as_a_checkpoint_has_it(layer.kernel), lambda *_, **__: None
+        layer.kernel = as_a_checkpoint_has_it(layer.kernel)
+        with self.assertRaisesRegex(ValueError, r"kernel: got shape \(7, 32\).*holds \[..., out, in\]"):
+            layer(X[..., :7])
+        layer.dot_general = lambda *_, **__: None
         with self.assertRaisesRegex(ValueError, "dot_general: got another function"):
             layer(X)
 

@@ -17,11 +17,18 @@ class Linear(nnx.Linear):
 
     def quantize(self, format: str) -> None:
         """Replaces `kernel` with a `Quantized` one of shape `[out_features, in_features]`."""
-        self.kernel = _weights.quantized(self.kernel, format)
+        self.kernel = _weights.quantized(self._kernel(self.in_features), format)
+
+    def _kernel(self, features: int) -> nnx.Variable:
+        """`features` is the input's width, which under `shard_map` may be a part of `in_features`."""
+        if self.kernel.get_value().shape == (self.out_features, self.in_features):
+            return self.kernel  # An input of the wrong width must not turn it.
+        return _weights.oriented((self.kernel, features, None))[0]
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        kernel, bias = _weights.value_of(self.kernel), _weights.value_of(self.bias)
-        transposed = _weights.is_transposed(self.kernel)
+        held = self._kernel(inputs.shape[-1] if inputs.ndim else self.in_features)
+        kernel, bias = _weights.value_of(held), _weights.value_of(self.bias)
+        transposed = _weights.is_transposed(held)
         if self.dot_general is not lax.dot_general:
             if transposed:
                 raise ValueError("dot_general: got another function, expected the default for a kernel in nn.Quantized")
@@ -32,7 +39,7 @@ class Linear(nnx.Linear):
         else:
             inputs, kernel, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
         if inputs.ndim:
-            _weights.require_inputs("kernel", self.kernel, inputs.shape[-1])
+            _weights.require_inputs("kernel", held, inputs.shape[-1])
         result = pg.matmul(
             inputs[None] if inputs.ndim == 1 else inputs,
             kernel,

@@ -82,9 +82,10 @@ class MultiLoRA(nnx.Module):
     def _added(self, x: jax.Array, ids: jax.Array) -> jax.Array:
         plain = [w for w in map(_weights.value_of, (self.lora_a, self.lora_b)) if not _weights.is_narrow(w)]
         dtype = _weights.computation_dtype(self.dtype, x, *plain)
-        _weights.require_inputs("lora_a", self.lora_a, self.in_features)
-        transposed = _weights.is_transposed(self.lora_a) or _weights.is_transposed(self.lora_b)
-        a, b = (_weights.matrix(w, dtype, transposed) for w in (self.lora_a, self.lora_b))
+        held = _weights.oriented((self.lora_a, self.in_features, None), (self.lora_b, None, sum(self.out_features)))
+        _weights.require_inputs("lora_a", held[0], self.in_features)
+        transposed = any(map(_weights.is_transposed, held))
+        a, b = (_weights.matrix(w, dtype, transposed) for w in held)
         rank, width = b.shape[:0:-1] if transposed else b.shape[1:]
         splits, scales = tuple(itertools.accumulate(self.out_features[:-1])), _scales(self.scale, len(a))
         if x.size == 0:

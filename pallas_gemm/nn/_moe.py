@@ -76,7 +76,10 @@ class MoE(nnx.Module):
 
     def quantize(self, format: str) -> None:
         """Replaces `w_in` and `w_out` with `Quantized` ones, transposed. The router stays as it is."""
-        self.w_in, self.w_out = _weights.quantized(self.w_in, format), _weights.quantized(self.w_out, format)
+        self.w_in, self.w_out = (_weights.quantized(w, format) for w in self._matrices())
+
+    def _matrices(self) -> list[nnx.Variable]:
+        return _weights.oriented((self.w_in, self.features, None), (self.w_out, None, self.features))
 
     def _probabilities(self, x: jax.Array) -> jax.Array:
         _weights.require_features(x, self.features)
@@ -107,9 +110,10 @@ class MoE(nnx.Module):
         """
         ids, weights = self.route(x)
         dtype = _weights.computation_dtype(self.dtype, x, self.param_dtype)
-        _weights.require_inputs("w_in", self.w_in, self.features)
-        transposed = _weights.is_transposed(self.w_in) or _weights.is_transposed(self.w_out)
-        w_in, w_out = (_weights.matrix(w, dtype, transposed) for w in (self.w_in, self.w_out))
+        held = self._matrices()
+        _weights.require_inputs("w_in", held[0], self.features)
+        transposed = any(map(_weights.is_transposed, held))
+        w_in, w_out = (_weights.matrix(w, dtype, transposed) for w in held)
         shards = 1 if expert_axis is None else lax.axis_size(expert_axis)
         if len(w_in) * shards != self.num_experts:
             raise ValueError(

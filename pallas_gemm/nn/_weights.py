@@ -28,6 +28,29 @@ def is_transposed(variable: nnx.Variable) -> bool:
     return isinstance(variable, Quantized) or isinstance(variable.get_value(), pg.QArray)
 
 
+def oriented(*matrices: tuple[nnx.Variable, int | None, int | None]) -> list[nnx.Variable]:
+    """Takes a plain array out of `Quantized` if only `[..., in, out]` fits the width known beside it, `in` or `out`.
+
+    A square one shows nothing, so it goes the way of the others.
+    """
+
+    def lies_as_in_flax(variable: nnx.Variable, inputs: int | None, outputs: int | None) -> bool:
+        rows, columns = variable.get_value().shape[-2:]
+        return rows != columns and (rows == inputs or columns == outputs)
+
+    def is_plain(variable: nnx.Variable) -> bool:
+        value = variable.get_value()
+        return isinstance(variable, Quantized) and not isinstance(value, pg.QArray) and value.ndim >= 2
+
+    any_does = any(is_plain(each[0]) and lies_as_in_flax(*each) for each in matrices)
+    return [
+        nnx.Param(value_of(variable))
+        if any_does and is_plain(variable) and not lies_as_in_flax(variable, outputs, inputs)
+        else variable
+        for variable, inputs, outputs in matrices
+    ]
+
+
 def is_narrow(weight: jax.Array | pg.QArray) -> bool:
     """Quantized and float8 weights reach the kernels as they are, and have no say in the type of a product."""
     return isinstance(weight, pg.QArray) or weight.dtype.itemsize == 1
@@ -45,7 +68,7 @@ def require_inputs(name: str, variable: nnx.Variable, features: int) -> None:
     if is_transposed(variable) and (shape := value_of(variable).shape)[-1] != features:
         raise ValueError(
             f"{name}: got shape {shape}, expected (..., {features}) for this input, because nn.Quantized holds"
-            " [..., out, in]. Put a matrix that is stored as [..., in, out] in an nnx.Param, or transpose it"
+            " [..., out, in]"
         )
 
 
