@@ -1,6 +1,7 @@
 """The interpreter must notice a broken kernel, or its passing the others would mean little."""
 
 import dataclasses
+import pathlib
 from unittest import mock
 
 import jax
@@ -9,6 +10,7 @@ from absl.testing import parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_gemm as pg
+from pallas_gemm._backends import mosaic
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm.configs import HopperConfig
@@ -37,6 +39,12 @@ class SimulateTest(parameterized.TestCase):
         x, w = np.ones((96, 256), BF16), np.ones((256, 128), BF16)
         with pg.testing.simulate("sm_90"):
             return np.asarray(pg.matmul(x, w, config=HopperConfig(tile_m=96, stages=2)))
+
+    def test_only_the_operations_have_twins(self):
+        """Everything above them is then the same code in the interpreter and on a GPU."""
+        root = pathlib.Path(mosaic.__path__[0])
+        asking = {file.relative_to(root).parts[0] for file in root.rglob("*.py") if "interpreting" in file.read_text()}
+        self.assertEqual(asking, {"ops"})
 
     def test_sound_kernel(self):
         np.testing.assert_array_equal(self.product(), 256)
