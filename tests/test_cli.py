@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -33,6 +34,7 @@ class CommandTest(parameterized.TestCase):
         )
 
     @parameterized.parameters(0.0, float("nan"))
+    @pytest.mark.exhaustive
     def test_one_wrong_row_fails_the_command(self, value):
         right = pg.matmul
         with mock.patch.object(pg, "matmul", lambda *args, **kwargs: right(*args, **kwargs).at[-1].set(value)):
@@ -73,6 +75,7 @@ class CommandTest(parameterized.TestCase):
         self.assertContainsInOrder(["XLA us", "speedup", "dense", "skinny", "grouped", "grouped decode"], table)
         self.assertIn("2/6", progress)
 
+    @pytest.mark.exhaustive
     def test_bench_json(self):
         status, text, _ = run("bench", "--json")
         rows = json.loads(text)["results"]

@@ -320,6 +320,7 @@ class WholeModelTest(MoeTestCase):
     def test_orbax_with_other_formats(self, format):
         self.check_orbax(format)
 
+    @pytest.mark.exhaustive
     def test_strict_settings(self):
         def build():
             base = nn.Linear(32, 32, dtype=F32, rngs=rngs())

@@ -3,6 +3,7 @@ import unittest
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -28,6 +29,7 @@ class MachineCodeTest(parameterized.TestCase):
         (F32, True, "8.F32.TF32"),
         (F32, False, "8.F32.TF32"),
     )
+    @pytest.mark.exhaustive(off_device=True)
     def test_dense(self, dtype, transpose_rhs, mma):
         operand = shaped(4096, 4096, dtype=dtype)
         compiled = compile_for_h100(lambda x, w: pg.matmul(x, w, transpose_rhs=transpose_rhs), operand, operand)
@@ -35,6 +37,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertIn("UTMALDG.3D.MULTICAST", compiled.sass)
 
     @parameterized.parameters((32768, None), (256, None), (32768, "halves"), (32768, "interleaved"))
+    @pytest.mark.exhaustive(off_device=True)
     def test_grouped(self, m, gating):
         def product(x, w, sizes, bias):
             return pg.grouped_matmul(x, w, sizes, bias=bias, epilogue=gating and pg.swiglu(gating))
@@ -55,6 +58,7 @@ class MachineCodeTest(parameterized.TestCase):
         (None, "mxfp8", 64, None, r"HMMA\.16816.F32.BF16"),
         (None, "fp8_1x128", 1024, None, r"HGMMA\.64x\d+x16.F32.BF16 R\d+, R"),
     )
+    @pytest.mark.exhaustive(off_device=True)
     def test_quantized_operands_are_read_as_stored(self, x_format, w_format, m, gating, instruction):
         def product(x, w, sizes, bias):
             return pg.grouped_matmul(x, w, sizes, bias=bias, epilogue=gating and pg.swiglu(gating), transpose_rhs=True)
@@ -67,6 +71,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertNotIn("serialized", compiled.report)
 
     @parameterized.parameters((None, None), (None, "mxfp4"), ("fp8_1x128", "fp8_128x128"))
+    @pytest.mark.exhaustive(off_device=True)
     def test_split_of_k_needs_no_memory(self, x_format, w_format):
         def product(x, w):
             return pg.matmul(x, w, transpose_rhs=True, config=HopperConfig(tile_m=64, pingpong=False, split_k=2))

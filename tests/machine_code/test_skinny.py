@@ -3,6 +3,7 @@ import dataclasses
 import multiprocessing
 import unittest
 
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -29,6 +30,7 @@ def build(capability, x, w, keywords):
 @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
     @parameterized.parameters(90, 100)
+    @pytest.mark.exhaustive(off_device=True)
     def test_one_clean_kernel(self, capability):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             builds = {name: process.submit(build, capability, *product) for name, product in PRODUCTS.items()}

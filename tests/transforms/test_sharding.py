@@ -104,6 +104,7 @@ class JitTest(parameterized.TestCase):
         ("planes", "rows_and_n", "explicit"),
         ("unfused", "rows_and_k", "explicit"),
     )
+    @pytest.mark.exhaustive
     def test_some_layouts(self, name, layout, kind):
         self.check(name, layout, kind)
 
@@ -127,6 +128,7 @@ class JitTest(parameterized.TestCase):
             assert_trees_close(jax.jit(with_gradient(case.ours))(arrays), expected("halves"))
 
     @parameterized.parameters("auto", "explicit")
+    @pytest.mark.exhaustive
     def test_vmap_over_a_sharded_axis(self, kind):
         case = CASES["grouped_operands"]
         arrays, xs = case.arrays(), np.stack([case.arrays(seed)["x"] for seed in range(4)])
@@ -150,6 +152,7 @@ class JitTest(parameterized.TestCase):
         ("explicit", "int8_1xK", "int4_1x32+zeros", 256, set()),
         ("explicit", "int4_1x128+zeros", "fp8_1xK", 256, set()),
     )
+    @pytest.mark.exhaustive
     def test_quantized(self, kind, x_format, w_format, n, moves):
         rng, mesh = np.random.default_rng(0), jax.make_mesh((2, 2, 2), tuple("mnk"), _AXIS_TYPES[kind][:1] * 3)
         x, w = random_qarray(rng, (256, 256), x_format), random_qarray(rng, (n, 256), w_format)
@@ -173,6 +176,7 @@ class JitTest(parameterized.TestCase):
         self.assertEqual((entry.product, entry.unfused), (f"M={M // 2} N={N} K={K // 4} float32", "K is sharded"))
 
     @parameterized.parameters("auto", "explicit")
+    @pytest.mark.exhaustive
     def test_export_for_an_abstract_mesh(self, kind):
         mesh, case = mesh_of(kind), CASES["grouped"]
         arrays = placed(mesh, case.arrays(), {"x": P("a"), "w": P(None, None, "b")})
@@ -224,6 +228,7 @@ class ReducedTest(parameterized.TestCase):
         ("dense", "explicit", None, True),
         ("batched_and_transposed", "explicit", "a", True),
     )
+    @pytest.mark.exhaustive
     def test_some_cases(self, *case):
         self.check(*case)
 
@@ -334,6 +339,7 @@ class ShardMapTest(parameterized.TestCase):
         self.assertEqual(collectives & _MOVES, set() if kind == "explicit" else {"all-gather"})
 
     @parameterized.parameters("auto", "explicit", "manual")
+    @pytest.mark.exhaustive
     def test_the_hopper_kernel_runs_on_shards(self, kind):
         mesh, specs = mesh_of("auto" if kind == "auto" else "explicit", (1, 2)), {"x": P(), "w": P(None, None, "b")}
         arrays = jax.tree.map(lambda leaf: leaf.astype(BF16), CASES["halves"].arrays())
