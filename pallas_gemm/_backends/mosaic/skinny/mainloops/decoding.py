@@ -80,28 +80,28 @@ class DecodingMainloop(RingMainloop):
         first = ptx.steady_thread_in_warpgroup() // 32 % self.warps_n * share
         return [first + (part * plan.part_width + at) for part in range(plan.parts) for at in range(0, share, 16)]
 
-    def _own_span(self, turn: int) -> Int:
+    def own_span(self, turn: int) -> Int:
         return self.place_along_k() + turn * (WARPS // self.warps_n)
 
     @property
-    def _turns(self) -> range:
+    def turns(self) -> range:
         return range(self.plan.config.tile_k // self.span * self.warps_n // WARPS)
 
     @property
-    def _places(self) -> list[tuple[int, int, int, int]]:
+    def places(self) -> list[tuple[int, int, int, int]]:
         """A thread needs a scale for each of these in a part: (turn, k within its run, instruction, half)."""
         blocks = range(0, self.span // 4, block_length(self.plan.problem.w_format))
-        return list(itertools.product(self._turns, blocks, range(self.across // self.plan.parts), _HALVES))
+        return list(itertools.product(self.turns, blocks, range(self.across // self.plan.parts), _HALVES))
 
     def _load_scales(self, work: Work, k: Scalar) -> list[Held[jax.Array]]:
         plan, tile = self.plan, work.tile
 
         def origin() -> tuple[Int, Int]:
             lane = ptx.steady_thread_in_warpgroup() % 32
-            return self.own_columns()[0] + lane // 4, (self._own_span(0) * 4 + lane % 4) * (self.span // 4)
+            return self.own_columns()[0] + lane // 4, (self.own_span(0) * 4 + lane % 4) * (self.span // 4)
 
         turn_k = self.span * WARPS // self.warps_n
-        places = [(16 * across + half, turn * turn_k + k) for turn, k, across, half in self._places]
+        places = [(16 * across + half, turn * turn_k + k) for turn, k, across, half in self.places]
         shape, is_inside = (plan.part_width, plan.config.tile_k), plan.problem.out_n % plan.out_width == 0
         return [
             weight_scales.load(w, (tile.expert, column, k), shape, origin, places, is_inside)
@@ -123,8 +123,7 @@ class DecodingMainloop(RingMainloop):
         ) -> tuple[jax.Array, list[Held[jax.Array]]]:
             (slot, scales), following = state, self._load_scales(work, self.first_k(work, index + 1))
             ring.wait_until_full(slot)
-            add = functools.partial(self._add, work, scratch, slot, scales)
-            weight_scales.with_quickest_decoder(work.refs.w[0], plan.x_dtype, scales, add)
+            self.add_stage(work, scratch, index, slot, scales)
             if plan.steps > plan.stages:
                 pl.when(index < plan.steps - plan.stages)(lambda: refill(index + plan.stages, slot))
             return ring.after(slot), following
@@ -135,9 +134,19 @@ class DecodingMainloop(RingMainloop):
         for w, column in self.sources(work) if plan.steps > 1 else ():
             weight_scales.prefetch(w, work.tile.expert, column, plan.part_width)
         ahead = work.finish.load_ahead()
+        self.while_filling(work, scratch)
         work.sums.zero()
         launch.plain_loop(plan.steps, step, (jnp.int32(0), scales))
         self.finish(work, scratch, ahead)
+
+    def while_filling(self, work: Work, scratch: Scratch) -> None:
+        """Work that the first loads hide."""
+
+    def add_stage(
+        self, work: Work, scratch: Scratch, index: jax.Array, slot: jax.Array, scales: list[Held[jax.Array]]
+    ) -> None:
+        add = functools.partial(self._add, work, scratch, slot, scales)
+        weight_scales.with_quickest_decoder(work.refs.w[0], self.plan.x_dtype, scales, add)
 
     def _add(
         self, work: Work, scratch: Scratch, slot: jax.Array, scales: list[Held[jax.Array]], decoder: Decoder
@@ -168,10 +177,10 @@ class DecodingMainloop(RingMainloop):
         def factors(turn: int, k: int, across: int, half: int) -> tuple[Int, ...]:
             part, across = divmod(across, in_part)
             source = work.refs.w[part % len(work.refs.w)]
-            return weight_scales.factors(source, decoder, held[part], self._places.index((turn, k, across, half)))
+            return weight_scales.factors(source, decoder, held[part], self.places.index((turn, k, across, half)))
 
-        for turn, unit in itertools.product(self._turns, (0, 1)):
-            run = self._own_span(turn) * 4 + lane % 4
+        for turn, unit in itertools.product(self.turns, (0, 1)):
+            run = self.own_span(turn) * 4 + lane % 4
             first = (w + cp_async.unit_offset(columns[0] + lane // 4, run * 2, w_units)) ^ 16 * unit
             lines = [across // in_part * plan.part_width + across % in_part * 16 for across in range(self.across)]
             words = [[ptx.ld_shared_v4(first + (line + half) * w_units * 16) for half in _HALVES] for line in lines]
