@@ -1,5 +1,7 @@
 """Bad arguments raise while tracing, and say which argument, what came and what was expected."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,17 @@ import pallas_gemm as pg
 from pallas_gemm.configs import HopperConfig, XlaConfig
 
 WIDE, WIDE_ROW = np.int64(2**32), np.arange(6) << 31
+
+
+@dataclasses.dataclass(slots=True)
+class Shift:
+    by: np.integer
+
+    def __call__(self, acc):
+        return acc + self.by
+
+
+SHIFT = Shift(WIDE)
 
 
 def ones(*shape, dtype=jnp.bfloat16):
@@ -56,6 +69,10 @@ class ArgumentsTest(parameterized.TestCase):
         (dense(epilogue=lambda a, c=WIDE: a + c), ValueError, "closes over.*4294967296.*wraps"),
         (dense(epilogue=lambda a: jnp.where(a > 0, WIDE, a)), ValueError, "closes over.*4294967296.*wraps"),
         (dense(epilogue=lambda a: a + WIDE_ROW), ValueError, "(?s)closes over array.*wraps"),
+        (dense(epilogue=lambda a: a + WIDE_ROW[3]), ValueError, "(?s)closes over array.*wraps"),
+        (dense(epilogue=lambda a: a + SHIFT.by), ValueError, "closes over.*4294967296.*wraps"),
+        (dense(epilogue=SHIFT), ValueError, "closes over.*4294967296.*wraps"),
+        (dense(epilogue=jax.jit(lambda a: a + WIDE)), ValueError, "closes over.*4294967296.*wraps"),
         (dense(epilogue=lambda a: a[None]), ValueError, r"epilogue: got.*\(1, 4, 6\), expected \(4, 6\)"),
         (dense(epilogue=pg.Epilogue(jnp.add, ones(4))), ValueError, r"operand 0: got shape \(4,\).*\(4, 6\)"),
         (
@@ -133,7 +150,7 @@ class ArgumentsTest(parameterized.TestCase):
         row, x = np.full(6, wide), 0 * ones(4, 8)
         calls = [
             dense(x=x, epilogue=pg.Epilogue(jnp.add, wide)),
-            dense(x=x, epilogue=lambda acc: acc + float(wide)),
+            dense(x=x, epilogue=lambda acc: jnp.maximum(acc + float(wide), 0 if wide > 0 else -np.inf)),
             grouped(groups=[0, 0], fill=wide),
         ]
         if row.dtype != object:

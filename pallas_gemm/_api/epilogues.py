@@ -1,5 +1,6 @@
 """Checks a caller's epilogue, and traces it. A repeated eager call reuses the trace."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,17 +98,38 @@ def _trace(
 
 def _refuse_wrapped_integers(fn: Callable[..., Any], traced: core.ClosedJaxpr) -> None:
     """JAX refuses a Python integer that it cannot hold, but wraps one of NumPy's without a word."""
-    for value in closure.reachable(fn):
-        if isinstance(value, np.ndarray | np.integer) and checks.would_wrap(wide := np.asarray(value)):
-            wrapped = wide.astype(jax.dtypes.canonicalize_dtype(wide.dtype)).astype(np.float32)
-            if any(np.array_equal(np.asarray(each).astype(np.float32), wrapped) for each in _constants(traced)):
-                raise ValueError(
-                    f"epilogue: got a function that closes over {value!r}, which JAX wraps to 32 bits,"
-                    " expected floats, or an operand of pg.Epilogue"
-                )
+    for value in closure.reachable_by_attributes(fn):
+        if isinstance(value, np.ndarray | np.integer) and _has_wrapped(fn, traced, np.asarray(value)):
+            raise ValueError(
+                f"epilogue: got a function that closes over {value!r}, which JAX wraps to 32 bits,"
+                " expected floats, or an operand of pg.Epilogue"
+            )
 
 
-def _constants(traced: core.ClosedJaxpr) -> Iterator[jax.typing.ArrayLike]:
-    yield from (const for const in traced.consts if not isinstance(const, jax.core.Tracer))
-    atoms = [*traced.jaxpr.outvars, *(atom for eqn in traced.jaxpr.eqns for atom in eqn.invars)]
+def _has_wrapped(fn: Callable[..., Any], traced: core.ClosedJaxpr, wide: np.ndarray) -> bool:
+    if not checks.would_wrap(wide):
+        return False
+    narrow = wide.astype(jax.dtypes.canonicalize_dtype(wide.dtype))
+    if wide.ndim and any(np.array_equal(each, narrow.astype(np.float32)) for each in _constants(traced)):
+        return True
+
+    def count(traced: core.ClosedJaxpr) -> int:
+        return sum(np.isin(each, narrow[narrow != wide].astype(np.float32)).sum() for each in _constants(traced))
+
+    # The function may have such a number for another reason, as 2^32 wraps to 0. Then it has it in 64 bits too.
+    if found := count(traced):
+        with contextlib.suppress(TypeError), jax.enable_x64(True):
+            found -= count(_trace(fn, tuple(each.dtype for each in traced.in_avals), traced.in_avals[0]))
+    return found > 0
+
+
+def _constants(traced: core.ClosedJaxpr) -> Iterator[np.ndarray]:
+    known = [const for const in traced.consts if not isinstance(const, jax.core.Tracer)]
+    return (np.asarray(each).astype(np.float32) for each in (*known, *_literals(traced.jaxpr)))
+
+
+def _literals(jaxpr: core.Jaxpr) -> Iterator[jax.typing.ArrayLike]:
+    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for inner in core.subjaxprs(jaxpr):
+        yield from _literals(inner)

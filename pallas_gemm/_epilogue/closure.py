@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 import dis
 import functools
+import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator
 
@@ -17,8 +18,10 @@ _PURE_PACKAGES = ("jax", "math", "numpy", "operator")
 _PURE_BUILTINS = (abs, bool, float, int, len, max, min, pow, range, round, sum, tuple, list, dict, zip, enumerate)
 _NUMBERS = (bool, int, float, np.generic)
 _IMMUTABLE = (type(None), np.dtype, np.ufunc, jnp.ufunc, type(jnp.float32))
+_CLOSED = (*_NUMBERS, str, np.ndarray, jax.Array, types.CodeType, types.FunctionType, types.WrapperDescriptorType)
 _JITTED = type(jax.jit(abs))
 _UNKNOWN = object()
+_ATTRIBUTE_DEPTH = 6
 
 
 @functools.lru_cache(1024)
@@ -54,7 +57,7 @@ def _parts(value: object) -> list[object] | None:
     return None
 
 
-def reachable(fn: Callable[..., object]) -> Iterator[object]:
+def reachable(fn: object) -> Iterator[object]:
     """The code and the values in `fn`'s closure, defaults and globals. A string tells how they nest."""
     pending: list[object] = [fn]
     seen: dict[int, int] = {}
@@ -67,6 +70,35 @@ def reachable(fn: Callable[..., object]) -> Iterator[object]:
             seen[id(value)] = len(seen)
             yield f"{type(value).__name__} of {len(parts)}"
             pending += parts
+
+
+def reachable_by_attributes(fn: Callable[..., object]) -> list[object]:
+    """Also what the objects among those values hold under a name that the code mentions."""
+    found: dict[int, object] = {}
+    pending: list[object] = [fn]
+    names = {"__call__", "__func__", "__self__"}
+    for _ in range(_ATTRIBUTE_DEPTH):
+        found |= {id(value): value for value in reachable(pending)}
+        names.update(*(_attribute_names(value) for value in found.values() if isinstance(value, types.CodeType)))
+        owners = [value for value in found.values() if not (isinstance(value, _CLOSED) or _is_constant(value))]
+        held = [_attribute(owner, name) for owner in owners for name in names]
+        held += [field for owner in owners if isinstance(owner, tuple) for field in owner]
+        if not (pending := [value for value in held if value is not None and id(value) not in found]):
+            break
+        found |= {id(value): value for value in pending}
+    return list(found.values())
+
+
+def _attribute_names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_attribute_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+
+
+def _attribute(owner: object, name: str) -> object:
+    """Runs none of the owner's code."""
+    stored = inspect.getattr_static(owner, name, None)
+    if isinstance(stored, property):
+        return stored.fget
+    return getattr(owner, name, None) if inspect.ismemberdescriptor(stored) else stored
 
 
 @dataclasses.dataclass(frozen=True)
