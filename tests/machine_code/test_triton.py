@@ -13,6 +13,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm import _dispatch
 from pallas_gemm._backends import triton
+from pallas_gemm.configs import TritonConfig
 from tests.contract.test_quantized import BLOCKWISE, FP8_FORMATS
 from tests.harness import BF16, F32, shaped, stored
 from tests.kernels.test_pointwise import FUNCTIONS
@@ -88,6 +89,12 @@ class ChoiceTest(parameterized.TestCase):
         with chosen_for(arch):
             entries = pg.explain(jax.grad(lambda *args: product(*args).astype(F32).sum(), (0, 1)), *args)
         self.assertEqual([entry.backend for entry in entries], ["triton"] * 3)
+
+    def test_a_config_at_the_limit_of_shared_memory(self):
+        config = TritonConfig(tile_m=16, tile_n=128, tile_k=256, stages=4)
+        with chosen_for("sm_90"):
+            [entry] = pg.explain(*grouped(("bfloat16", "fp8_128x128"), 64, 1024, 4096, config=config))
+        self.assertEqual(entry.config, config)
 
     def test_every_shape_gets_a_valid_default_and_valid_candidates(self):
         rng = np.random.default_rng(0)

@@ -116,7 +116,9 @@ class Plan:
             row_bytes = config.tile_k * dtype.itemsize
             if format is not None:
                 blocks = config.tile_k // format.block_k if format.block_k else 0
-                row_bytes = row_bytes // format.values_per_byte + max(blocks * format.scale_dtypes[0].itemsize, 4)
+                # The bound has room for a second float scale of FP8, and stored configs lie right at it.
+                scale_bytes = 1 if format.encoding == FP8 else format.scale_dtypes[0].itemsize
+                row_bytes = row_bytes // format.values_per_byte + max(blocks * scale_bytes, 4)
                 row_bytes += max(blocks, 4) if ZEROS in format.sides else 0
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
