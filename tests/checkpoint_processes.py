@@ -65,6 +65,11 @@ def _every_layout(folder, mesh):
         for half, expected in zip(halves, np.split(weight, 2, -2), strict=True):
             np.testing.assert_allclose(files.numbers(half), expected, rtol=2.0**-23, err_msg=name)
             assert half.values.sharding == by_n_and_k
+        by_n = NamedSharding(mesh, P(*[None] * len(leading), "a"))
+        each_leaf = pg.load_weight(folder, "m", sharding=pg.QArray(by_n_and_k, by_n, half.format))
+        np.testing.assert_allclose(files.numbers(each_leaf), weight, rtol=2.0**-23, err_msg=name)
+        values, *sides = (leaf.sharding for leaf in jax.tree.leaves(each_leaf))
+        assert (values, set(sides)) == (by_n_and_k, {by_n}), name
         if name in ("awq-channel", "compressed-tensor"):
             np.testing.assert_allclose(pg.dequantize(half), expected, rtol=2.0**-22)
         read = _bytes_read_by_one_of_four(folder, by_n_and_k)

@@ -20,6 +20,7 @@ from pallas_gemm._formats import Format
 from pallas_gemm._formats.qarray import QArray, with_leaves
 
 type Weight = jax.Array | QArray
+type Placement = Sharding | PartitionSpec | QArray | None
 
 _EXPERT = "{}"
 _ROUTED_EXPERTS = re.compile(r"\b(?!shared)\w*(expert|moe)\w*\.?$", re.IGNORECASE)
@@ -32,7 +33,7 @@ def load_weight(
     name: str | Sequence[str],
     *,
     experts: Iterable[int] | None = None,
-    sharding: Sharding | PartitionSpec | None = None,
+    sharding: Placement = None,
     split: Literal[1] = 1,
     raw: bool = False,
 ) -> Weight: ...
@@ -44,7 +45,7 @@ def load_weight(
     name: str | Sequence[str],
     *,
     experts: Iterable[int] | None = None,
-    sharding: Sharding | PartitionSpec | None = None,
+    sharding: Placement = None,
     split: int,
     raw: bool = False,
 ) -> Any: ...  # A tuple, unless `split` is 1.
@@ -55,7 +56,7 @@ def load_weight(
     name: str | Sequence[str],
     *,
     experts: Iterable[int] | None = None,
-    sharding: Sharding | PartitionSpec | None = None,
+    sharding: Placement = None,
     split: int = 1,
     raw: bool = False,
 ) -> Weight | tuple[Weight, ...]:
@@ -67,13 +68,14 @@ def load_weight(
         experts are stacked on a new first axis. Several names are joined along N.
       experts: the numbers to put for `{}`, or to pick from a tensor that holds all experts. Defaults to all.
       sharding: of the result. This process reads only its own shards, which must not cut a block along K.
+        A `QArray` of shardings gives each leaf its own, and zero points that it leaves out go with the scales.
       split: if above 1, returns a tuple of so many equal parts along N, each with that sharding.
       raw: reads the tensor of exactly this name, of any type, and interprets nothing.
     """
     names, split = _checked_names(name), _checked_split(split)
     stacked = _EXPERT in names[0]
     numbers = None if experts is None else _checked_experts(experts)
-    sharding = _checked_sharding(sharding)
+    shardings = _checked_shardings(sharding)
     checkpoint = Checkpoint(path)
     find = find_tensor if raw else find_module
     if stacked:
@@ -89,18 +91,19 @@ def load_weight(
     if split > 1 and not raw and len(names) == 1:
         fused.warn_if_interleaved(checkpoint, first.stored)
         axis = axis if first.format else fused.axis_of_n(checkpoint, first.stored)
-    format, parts = assembly.assemble(modules, stacked, numbers, split, axis, sharding)
+    format, parts = assembly.assemble(modules, stacked, numbers, split, axis, shardings["values"])
     symmetric = all(module.symmetric for row in modules for module in row)
-    weights = tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, sharding))
+    weights = tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, shardings))
     return weights if split > 1 else weights[0]
 
 
 def _read(
-    title: str, format: Format | None, parts: list[assembly.Leaves], sharding: Sharding | None
+    title: str, format: Format | None, parts: list[assembly.Leaves], shardings: dict[str, Sharding | None]
 ) -> list[dict[str, jax.Array]]:
     import tqdm
 
     def placed(field: str, view: View) -> tuple[View, Sharding | None]:
+        sharding = shardings[field]
         spans_k = field == "global_scale" or (field != "values" and format and format.block_k is None)
         return view, placement.without_last_axis(sharding, len(view.shape)) if spans_k else sharding
 
@@ -163,6 +166,15 @@ def _check_fused(modules: Sequence[Module], numbers: Sequence[int], raw: bool) -
             )
         if max(numbers) >= module.shape[0]:
             raise ValueError(f"experts: got {max(numbers)}, expected one of the {module.shape[0]} in {module.stored}")
+
+
+def _checked_shardings(sharding: Placement) -> dict[str, Sharding | None]:
+    """For each leaf of a `QArray`. One that has none takes that of the leaf before."""
+    shardings, last = {}, None if isinstance(sharding, QArray) else sharding
+    for field in ("values", "scales", "zeros", "global_scale"):
+        own = getattr(sharding, field, None) if isinstance(sharding, QArray) else None
+        shardings[field] = _checked_sharding(last := last if own is None else own)
+    return shardings
 
 
 def _checked_sharding(sharding: Any) -> Sharding | None:
