@@ -121,6 +121,7 @@ class ArgumentsTest(files.FolderTestCase):
         ({"split": 0}, ValueError, "split: got 0"),
         ({"name": "fused", "split": 2}, ValueError, "split: got 2, expected a divisor of N"),
         ({"experts": 4}, TypeError, "experts: got 4"),
+        ({"experts": [True, False]}, TypeError, "experts: got the mask"),
         ({"experts": []}, ValueError, r"experts: got \[\]"),
         ({"experts": [-1]}, ValueError, r"experts: got \[-1\]"),
         ({"sharding": P("x")}, TypeError, "sharding: got .*jax.set_mesh"),

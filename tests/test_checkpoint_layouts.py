@@ -135,6 +135,11 @@ class ConfigsTest(files.FolderTestCase):
         files.write_config(self.folder, layouts.int_config(4, 32))
         self.assert_holds(pg.load_weight(self.folder, "m"), weight)
 
+    @parameterized.parameters("kimi", "awq")
+    def test_the_name_that_the_plain_weight_had(self, name):
+        weight = self.write(name, (8, 256))
+        self.assert_holds(pg.load_weight(self.folder, "m.weight"), weight)
+
     def test_scale_that_is_a_norms_weight(self):
         tensors = {"norm.scale": np.float32([1, 2]), "p.weight": np.float32([[3, 4]]), "p.scale": np.float32([5, 6])}
         files.write_file(self.folder, tensors)
@@ -164,6 +169,14 @@ class FusedExpertsTest(files.FolderTestCase):
         for name, axis in (("e.gate_up_proj", -1 if transposed else -2), ("e.gate_up_proj_bias", -1)):
             halves = pg.load_weight(self.folder, name, experts=[2, 1], split=2)
             np.testing.assert_array_equal(halves, np.split(tensors[name][[2, 1]], 2, axis))
+            joined = pg.load_weight(self.folder, [name, name], experts=[2, 1])
+            np.testing.assert_array_equal(joined, np.concatenate([tensors[name][[2, 1]]] * 2, axis))
+
+    def test_a_square_tensor_alone_lies_as_its_model_has_it(self):
+        tensors, weight = files.module(self.rng, "transformers-fused", "e.down_proj", (2, 256, 256))
+        files.write_file(self.folder, {name: tensor.mT for name, tensor in tensors.items()})
+        files.write_json(self.folder / "config.json", {"model_type": "gpt_oss", "hidden_size": 256})
+        self.assert_holds(pg.load_weight(self.folder, "e.down_proj"), weight)
 
     def test_halves_of_gpt_oss_are_not_gate_and_up(self):
         files.write_file(self.folder, files.module(self.rng, "gpt-oss", "e.gate_up_proj", (2, 4, 32))[0])

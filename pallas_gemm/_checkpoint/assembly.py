@@ -25,7 +25,7 @@ def assemble(
     modules: Grid, stacked: bool, picked: Sequence[int] | None, split: int, axis: int, sharding: Sharding | None
 ) -> tuple[Format | None, list[Leaves]]:
     """The format, and the leaves of each of the `split` parts along `axis`."""
-    _check_joinable(modules[0])
+    _check_joinable(modules[0], axis)
     _check_stackable(modules)
     format = modules[0][0].format
     parts = _parts(modules, stacked, picked, split, axis)
@@ -44,7 +44,7 @@ def assemble(
 def _parts(modules: Grid, stacked: bool, picked: Sequence[int] | None, split: int, axis: int) -> list[Leaves]:
     leaves: Leaves = {}
     for field in dict.fromkeys(field for row in modules for module in row for field in module.leaves):
-        rows = [_joined([_leaf(module, field) for module in row]) for row in modules]
+        rows = [_joined([_leaf(module, field) for module in row], axis) for row in modules]
         leaves[field] = views.Stacked(rows) if stacked else views.Picked(rows[0], picked) if picked else rows[0]
     if split == 1:
         return [leaves]
@@ -59,8 +59,8 @@ def _leaf(module: Module, field: str) -> View:
     return module.leaves[field]
 
 
-def _joined(parts: Sequence[View]) -> View:
-    return parts[0] if len(parts) == 1 else views.Joined(parts, joined_axis(parts[0].shape))
+def _joined(parts: Sequence[View], axis: int) -> View:
+    return parts[0] if len(parts) == 1 else views.Joined(parts, axis)
 
 
 def _part(leaf: View, axis: int, index: int, count: int) -> View:
@@ -82,12 +82,12 @@ def _require_same_types(first: Module, other: Module, action: str) -> None:
         )
 
 
-def _check_joinable(modules: Sequence[Module]) -> None:
+def _check_joinable(modules: Sequence[Module], axis: int) -> None:
     for before, after in itertools.pairwise(modules):
         _require_same_types(before, after, "join")
         ours, theirs = list(before.shape), list(after.shape)
         if ours and len(ours) == len(theirs):
-            theirs[joined_axis(ours)] = ours[joined_axis(ours)]
+            theirs[axis] = ours[axis]
         if not ours or ours != theirs:
             raise ValueError(f"cannot join {before.stored} and {after.stored}: expected shapes that differ only in N")
 

@@ -6,10 +6,11 @@ from pallas_gemm._checkpoint.folder import Checkpoint
 from pallas_gemm._checkpoint.tensors import Tensor
 
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
+_K_FIRST = ("gpt_oss", "llama4")
 
 
 def is_transposed(checkpoint: Checkpoint, tensor: Tensor, usually: bool) -> bool:
-    """Whether K comes before N, as the other projection or else the model's width shows."""
+    """Whether K comes before N, as the other projection or else the model's width or type shows."""
     parent, dot, name = tensor.name.rpartition(".")
     if name not in (_GATE_UP, _DOWN) or len(tensor.shape) != 3:
         return usually
@@ -20,7 +21,9 @@ def is_transposed(checkpoint: Checkpoint, tensor: Tensor, usually: bool) -> bool
             if len(down) == 2 and gate_up[::step] == (2 * down[::step][1], down[::step][0]):
                 return transposed
     first, second = (size in checkpoint.config_values("hidden_size") for size in tensor.shape[1:])
-    return usually if first == second else first == (name == _GATE_UP)
+    if first != second:
+        return first == (name == _GATE_UP)
+    return usually or any(str(each).startswith(_K_FIRST) for each in checkpoint.config_values("model_type"))
 
 
 def is_bias(tensor: Tensor) -> bool:

@@ -87,10 +87,9 @@ def load_weight(
             _check_fused(modules[0], numbers, raw)
 
     first = modules[0][0]
-    axis = assembly.joined_axis(first.shape)
+    axis = assembly.joined_axis(first.shape) if raw or first.format else fused.axis_of_n(checkpoint, first.stored)
     if split > 1 and not raw and len(names) == 1:
         fused.warn_if_interleaved(checkpoint, first.stored)
-        axis = axis if first.format else fused.axis_of_n(checkpoint, first.stored)
     format, parts = assembly.assemble(modules, stacked, numbers, split, axis, shardings["values"])
     symmetric = all(module.symmetric for row in modules for module in row)
     weights = tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, shardings))
@@ -147,9 +146,12 @@ def _checked_split(split: Any) -> int:
 
 def _checked_experts(experts: Any) -> Sequence[int]:
     try:
-        numbers = [operator.index(number) for number in experts]
+        given = list(experts)
+        numbers = [operator.index(number) for number in given]
     except TypeError:
         raise TypeError(f"experts: got {experts!r}, expected a sequence of integers") from None
+    if any(isinstance(number, bool) for number in given):
+        raise TypeError(f"experts: got the mask {given}, expected the experts' numbers")
     if not numbers or min(numbers) < 0:
         raise ValueError(f"experts: got {numbers}, expected at least one number, and none below 0")
     return numbers
@@ -158,7 +160,7 @@ def _checked_experts(experts: Any) -> Sequence[int]:
 def _check_fused(modules: Sequence[Module], numbers: Sequence[int], raw: bool) -> None:
     for module in modules:
         # The first axis must be neither N nor the one along which several names are joined.
-        axes = 3 if len(modules) > 1 else 1 if raw else 2 if fused.is_bias(module.stored) else 3
+        axes = 1 if raw and len(modules) == 1 else 2 if not raw and fused.is_bias(module.stored) else 3
         if len(module.shape) < axes:
             raise ValueError(
                 f"experts: got {numbers}, expected None, because the name has no {_EXPERT}, and {module.stored} has"

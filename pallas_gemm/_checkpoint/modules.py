@@ -16,16 +16,25 @@ WAY_OUT = "With raw=True, load_weight returns a tensor as it is stored"
 # Suffixes that hold a weight or change its meaning. Biases and the scales of activations do neither.
 _BEARS_ON_WEIGHT = re.compile(
     r"[._](_?weight([._].+)?|blocks|scales?|scale_inv|scale_weight|zeros?|zero_point|biases|qweight.*|qzeros|g_idx"
-    r"|absmax|quant_map|quant_state.*|SCB|W_q|codes|codebooks|pre_quant_scale|svdquant_.+)"
+    r"|absmax|quant_map|quant_state.*|SCB|W_q|codes|codebooks|pre_quant_scale|svdquant_.+"
+    r"|scale_packed|compressed)"
 )
 # A looser guess, for float8 values that would otherwise load bare: any scale but those of activations.
 _MAY_SCALE_WEIGHT = re.compile(r"(?!.*[._](input|output|act|[kv]+_scale))[._][^.]*scal[^.]*", re.IGNORECASE)
-_ROTATES = re.compile(r"\.[^.]*(hadamard|rotation|transform).*")
+# Beside quantized values, these say that the inputs must be changed to fit the weight.
+_CHANGES_INPUTS = {
+    re.compile(r"\.[^.]*(hadamard|rotation|transform).*"): "rotated",
+    re.compile(r"\.(smooth[^.]*|input_quantizer\._pre_quant_scale)"): "smoothed",
+}
 # Patterns over "suffix:dtype " of a module's tensors, in order. They only put a name to a refusal.
 _FOREIGN = {
     r"\.weight\.absmax:|\.SCB:": "bitsandbytes",
     r"\.weight:U8 .*\.weight_scale:(F32|BF16|F16) ": "packed bytes with float scales, as in ModelOpt's INT4",
     r"\.weight:[IU]32 .*\.weight_scale:": "integers packed into a `.weight` of 32 bits, as in Quark's INT4",
+    r"\.scale:B?F(16|32) \.weight:I8 |\.weight:I8 \.weight_scale_inv:B?F(16|32) ": (
+        "integers with float scales under this name, as in block-wise INT8 and packed W4AFP8"
+    ),
+    r"\.scale_packed:|\.compressed:": "sparse weights",
     r"\.pre_quant_scale:": "a scale on the inputs, from AWQ or SmoothQuant",
     r"\.weight:F8_\w+ .*\.weight_zero_point:|:[IU]8 .*\.weight_zero_point:": "zero points on other values than INT4",
     r"\.weight:(F64|F32|BF16|F16) .*scale": "scales beside values that are not quantized",
@@ -39,7 +48,8 @@ def find_tensor(checkpoint: Checkpoint, name: str) -> Module:
 
 
 def find_module(checkpoint: Checkpoint, name: str) -> Module:
-    prefix = name.removesuffix(".weight") if name in checkpoint else name
+    module = name.removesuffix(".weight")
+    prefix = module if any(module + each in checkpoint for each in (".weight", ".weight_packed", ".qweight")) else name
     suffixes = [*filter(_BEARS_ON_WEIGHT.fullmatch, checkpoint.suffixes(prefix))]
     # A bare name holds the values only if no other tensor does.
     if prefix in checkpoint and not any(layout.values.suffix in suffixes for layout in LAYOUTS):
@@ -94,8 +104,9 @@ def _require_plain(checkpoint: Checkpoint, prefix: str, tensor: Tensor, by_full_
 
 
 def _quantized(checkpoint: Checkpoint, prefix: str, tensors: dict[str, Tensor]) -> Module:
-    if rotations := [prefix + suffix for suffix in checkpoint.suffixes(prefix) if _ROTATES.fullmatch(suffix)]:
-        raise Misfit(f"it also has {rotations}, and rotated weights are not supported")
+    for pattern, kind in _CHANGES_INPUTS.items():
+        if others := [prefix + suffix for suffix in checkpoint.suffixes(prefix) if pattern.fullmatch(suffix)]:
+            raise Misfit(f"it also has {others}, and {kind} weights are not supported")
     causes = []
     for layout in LAYOUTS:
         if _has_place_for(layout, tensors) and not _absent(layout, tensors):

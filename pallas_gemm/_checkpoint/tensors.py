@@ -65,8 +65,8 @@ class Tensor:
         return dataclasses.replace(self, dtype_code="U8", shape=(self.nbytes,) if rest else (*self.shape[:-1], row))
 
     def read(self, box: Box, out: np.ndarray, advance: Advance) -> None:
-        """Fills `out`, whose last two axes must be contiguous, and reads no byte outside `box`."""
-        whole_rows = len(box) >= 2 and len(box[-1]) == self.shape[-1]
+        """Fills `out`, whose last axis must be contiguous, and reads no byte outside `box`."""
+        whole_rows = len(box) >= 2 and len(box[-1]) == self.shape[-1] and out.strides[-2] == len(box[-1]) * out.itemsize
         outer_axes = max(len(box) - (2 if whole_rows else 1), 0)
         strides = [math.prod(self.shape[axis + 1 :]) * out.itemsize for axis in range(len(box))]
         corner = self.offset + sum(span.start * stride for span, stride in zip(box, strides, strict=True))

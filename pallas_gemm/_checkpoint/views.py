@@ -24,7 +24,7 @@ class View(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def read(self, box: Box, out: np.ndarray, advance: Advance) -> None:
-        """Fills `out`, whose last two axes are contiguous."""
+        """Fills `out`, whose last axis is contiguous."""
 
 
 def whole(shape: Sequence[int]) -> Box:
