@@ -48,7 +48,7 @@ def _store(warp, instruction):
 
 
 def _store_async(warp, instruction):
-    """It lands later, and then counts its bytes on a barrier of the same block [9.7.9.12]."""
+    """It lands later, and then counts its bytes on a barrier of the same block."""
     instruction.allow(instruction.parts[-1], "async", "shared::cluster", "mbarrier::complete_tx::bytes", *_HINTS)
     addresses, values = warp.address(instruction.operands[0]), _stored(warp, instruction)
     barriers = warp.address(instruction.operands[2])

@@ -293,7 +293,7 @@ _NIBBLES, _LANE_BYTES = np.uint32([0, 4, 8, 12]), 8 * np.arange(32)[:, None]
 
 
 def _permute(instruction):
-    """Each nibble of the selector picks one of 8 bytes, and its high bit spreads that byte's sign [9.7.9.7]."""
+    """Each nibble of the selector picks one of 8 bytes, and its high bit spreads that byte's sign."""
     instruction.allow("b32")
 
     def choices(selector):
@@ -330,7 +330,7 @@ def _compare(instruction):
 
 
 def _convert(instruction):
-    """With two sources, the first goes into the upper half [9.7.9.21]."""
+    """With two sources, the first goes into the upper half."""
     _, *modes, target, source = instruction.parts
     instruction.allow(target, source, *_ROUNDINGS, *_TO_INTEGER, "ftz", "sat", "satfinite")
     dtype, kinds = _dtype(target), [source] * (len(instruction.operands) - 1)

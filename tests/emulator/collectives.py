@@ -27,7 +27,7 @@ def _elect(warp, instruction):
 
 @functools.lru_cache(2**10)
 def _sources(mode, operands, bounds):
-    """The lane that each one reads, and whether that is in range [9.7.9.6]."""
+    """The lane that each one reads, and whether that is in range."""
     operand, segment = np.array(operands) & 31, bounds >> 8 & 31
     first, last = _LANE & segment, _LANE & segment | bounds & 31 & ~segment
     lanes = {"up": _LANE - operand, "down": _LANE + operand, "bfly": _LANE ^ operand, "idx": first | operand & ~segment}
@@ -63,7 +63,7 @@ def _transpose(warp, instruction):
 
 
 def _meet(warp, instruction):
-    """A named barrier [9.7.13.1]."""
+    """At a named barrier."""
     instruction.allow("cta", "sync", "arrive", "aligned")
     number, threads, *_ = (*(warp.scalar(name) % 2**32 for name in instruction.operands), warp.launch.spec.threads)
     require(number < 16 and threads % 32 == 0, "no such named barrier")

@@ -12,7 +12,7 @@ from tests.emulator.program import elements
 
 
 class _Copy:
-    """One cp.async of a warp. What the source lacks is filled with zeros [9.7.9.25.3.1]."""
+    """One cp.async of a warp. What the source lacks is filled with zeros."""
 
     def __init__(self, warp, instruction):
         instruction.allow("async", "ca", "cg", "shared", "shared::cta", "global", "L2::128B", "L2::256B")
@@ -49,7 +49,7 @@ def _wait_for_copies(warp, instruction):
 
 
 def _arrive_after_copies(warp, instruction):
-    """Without .noinc, it first adds its own arrival to those that the barrier expects [9.7.13.15.15]."""
+    """Without .noinc, it first adds its own arrival to those that the barrier expects."""
     warp.copies.open = [copy for copy in warp.copies.open if copy.lanes.any()]
     barriers, copies, mask = barriers_named(warp, instruction, instruction.operands[0]), list(warp.copies), warp.mask
     for barrier, lanes in barriers:

@@ -16,7 +16,7 @@ def field(descriptor, first, bits):
 
 @functools.lru_cache(2**10)
 def _layout(start, leading, stride, swizzle, lines, size, row_bytes, transposed):
-    """The index of each element, by the canonical layouts [9.7.15.5.1.2, 9.7.16.3.3], and the bytes that they span."""
+    """The index of each element, by the canonical layouts [9.7.16.3.3], and the bytes that they span."""
     line, k = np.ix_(np.arange(lines), np.arange(row_bytes // size))
     if transposed:
         along, down = (leading, stride) if swizzle > 16 else (stride, leading)

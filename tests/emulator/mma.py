@@ -13,7 +13,7 @@ from tests.emulator.machine import Barrier, Unmodelled, require
 from tests.emulator.program import elements
 
 _TYPES = {"tf32": FLOATS["f32"], **{kind: FLOATS[kind] for kind in ("f16", "bf16", "e4m3", "e5m2")}}
-# The manual promises FP8 products more than half precision and less than single. Measurements find 14 bits.
+# Hopper is reported to keep about 14 bits in sums of FP8 products, which is why kernels move them to float32.
 _FP8_SUM_BITS = 0xFFFFFC00
 
 
@@ -22,7 +22,7 @@ def _stacked(warp, operand):
 
 
 def _left(warp, operand, dtype):
-    """Of four registers, the odd ones hold the lower rows, and the last two the second 16 bytes [9.7.15.5.1.1]."""
+    """Of four registers, the odd ones hold the lower rows, and the last two the second 16 bytes."""
     return matrices.numbers(_stacked(warp, operand).reshape(2, 16, 4).transpose(1, 0, 2).reshape(16, 8), dtype)
 
 
@@ -36,7 +36,6 @@ def _set_accumulator(warp, operand, sums):
 
 
 def _multiply(warp, instruction):
-    """[9.7.14.5.8]"""
     instruction.allow("sync", "aligned", "m16n8k16", "row", "col", "f32", "f16", "bf16")
     require(instruction.parts[-4] == instruction.parts[-1] == "f32", "the sums are not float32")
     (target, left, right, addend), dtype = instruction.operands, _TYPES[instruction.parts[-2]]
@@ -46,7 +45,7 @@ def _multiply(warp, instruction):
 
 
 class _Wgmma:
-    """One wgmma of a warpgroup [9.7.15.5.2].
+    """One wgmma of a warpgroup.
 
     It may read shared memory at any time from when the first warp issues it until the first warp has waited for it.
     So it reads at both ends, and whatever has changed between them counts as NaN.

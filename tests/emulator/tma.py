@@ -1,4 +1,4 @@
-"""The TMA unit, which copies boxes between a tensor in global memory and shared memory [5.5]."""
+"""The TMA unit, which copies boxes between a tensor in global memory and shared memory."""
 
 import dataclasses
 import functools
