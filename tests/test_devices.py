@@ -29,7 +29,7 @@ def everything(x, w, ids):
 
 def gpu(name, runtime, **attributes):
     client = types.SimpleNamespace(platform_version=runtime)
-    return types.SimpleNamespace(platform="gpu", device_kind=name, client=client, **attributes)
+    return type("Gpu", (), dict(platform="gpu", device_kind=name, client=client, **attributes))()
 
 
 class OtherMakersTest(parameterized.TestCase):

@@ -87,6 +87,12 @@ class EagerTest(parameterized.TestCase):
                 result = np.asarray(pg.matmul(X, W[0], epilogue=fn))[0, 0]
                 self.assertEqual(result.tobytes(), np.float32(value).tobytes(), name)
 
+    def test_each_swiglu_has_its_own_trace(self):
+        for limit in (0.5, 0.25, None):
+            gate = limit or 1.0
+            result = pg.matmul(X, W[0], epilogue=pg.swiglu(limit=limit))
+            np.testing.assert_allclose(result, gate * gate / (1 + math.exp(-gate)), rtol=1e-5)
+
     def test_an_activation_sees_what_has_changed(self):
         def activation(gate, up):
             return gate * up * number * scalar

@@ -47,7 +47,7 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
             product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
         )
     operands = (*epilogue.operands, *traced.consts)
-    if not (is_traced or grouping.is_traced(traced.consts)):
+    if not (is_traced or (traced.consts and grouping.is_traced(traced.consts))):
         return _compiled(product, program, inputs, operands)
     # A derivative may follow, and needs the jaxpr. No two of those are equal, so this way goes through no cache.
     product, arrays = _in_form(dataclasses.replace(product, program=program), inputs, operands)

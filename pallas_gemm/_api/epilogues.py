@@ -26,8 +26,8 @@ def as_epilogue(name: str, value: object) -> Epilogue | None:
 
 
 def with_checked_operands(epilogue: Epilogue | None, shape: Any, experts: int | None) -> Epilogue | None:
-    if epilogue is None:
-        return None
+    if epilogue is None or not epilogue.operands:
+        return epilogue
 
     def checked(position: int, operand: Any) -> Any:
         name = f"epilogue operand {position}"
@@ -114,7 +114,8 @@ def _has_wrapped(fn: Callable[..., Any], traced: core.ClosedJaxpr, wide: np.ndar
         return True
 
     def count(traced: core.ClosedJaxpr) -> int:
-        return sum(np.isin(each, narrow[narrow != wide].astype(np.float32)).sum() for each in _constants(traced))
+        wrapped = narrow[narrow != wide].astype(np.float32)
+        return sum(int(np.isin(each, wrapped).sum()) for each in _constants(traced))
 
     # The function may have such a number for another reason, as 2^32 wraps to 0. Then it has it in 64 bits too.
     if found := count(traced):

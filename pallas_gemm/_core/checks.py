@@ -44,7 +44,7 @@ def matrix_operand(name: str, value: Any) -> Any:
         qarray.check(name, value)
     elif (value := array(name, value)).dtype not in _FLOATS:
         raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or a QArray")
-    if any(map(jax.export.is_symbolic_dim, value.shape)):
+    if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in value.shape):
         raise TypeError(f"{name}: got the symbolic shape {value.shape}, expected static sizes, which tiles follow")
     return value
 

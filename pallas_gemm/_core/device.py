@@ -1,6 +1,7 @@
 """What dispatch knows about the device, real or simulated."""
 
 import dataclasses
+import functools
 import re
 from typing import Any
 
@@ -48,6 +49,7 @@ SIMULATED_DEVICES = {
 simulated_arch = jax.make_user_context(None)
 
 
+@functools.cache
 def describe(device: Any) -> Device:
     """Other makers' GPUs have a `compute_capability` too, which does not mean what NVIDIA's does."""
     capability, name = str(getattr(device, "compute_capability", "")), device.device_kind

@@ -54,7 +54,7 @@ def _integers(name: str, value: Any, ndim: int | None) -> Any:
         value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if value.size == 0:
             value = value.astype(np.int32)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
+    if value.dtype != np.int32 and not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name}: got dtype {value.dtype}, expected integers")
     if ndim not in (None, value.ndim):
         raise ValueError(f"{name}: got shape {value.shape}, expected {'a vector' if ndim else 'a scalar'}")
@@ -103,7 +103,7 @@ def as_int32(groups: Groups) -> Groups:
 
 
 def has_traced_bounds(groups: Groups) -> bool:
-    return is_traced((groups.sizes, groups.offsets, groups.num_active))
+    return any(isinstance(each, jax.core.Tracer) for each in (groups.sizes, groups.offsets, groups.num_active))
 
 
 def check_values(groups: Groups, rows: int | None) -> None:
@@ -111,11 +111,11 @@ def check_values(groups: Groups, rows: int | None) -> None:
     if has_traced_bounds(groups):
         return
     if groups.offsets is None:
-        sizes = np.asarray(groups.sizes, np.int64)
-        if (sizes < 0).any():
-            bad = np.argmax(sizes < 0)
+        sizes = np.asarray(groups.sizes).tolist()
+        if min(sizes, default=0) < 0:
+            bad = np.argmax(np.less(sizes, 0))
             raise ValueError(f"groups: got sizes[{bad}] = {sizes[bad]}, expected no negative size")
-        end = sizes.sum()
+        end = sum(sizes)
     else:
         count = group_count(groups)
         active = count if groups.num_active is None else int(groups.num_active)

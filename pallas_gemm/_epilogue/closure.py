@@ -121,6 +121,8 @@ def _is_constant(value: object) -> bool:
 
 def snapshot(fn: Callable[..., object]) -> Snapshot | None:
     """None if `fn` can read something that may change unseen, such as an object's attributes or a NumPy array."""
+    if type(fn) is Swiglu and all(each is None or type(each) is float for each in vars(fn).values()):
+        return Snapshot((repr(vars(fn)),), fn, [])  # The usual epilogue is spared the walk.
     key: list[Hashable] = []
     for value in (values := list(reachable(fn))):
         if isinstance(value, _NUMBERS):
