@@ -45,7 +45,7 @@ def _parts(modules: Grid, stacked: bool, picked: Sequence[int] | None, split: in
     leaves: Leaves = {}
     for field in dict.fromkeys(field for row in modules for module in row for field in module.leaves):
         rows = [_joined([_leaf(module, field) for module in row], axis) for row in modules]
-        leaves[field] = views.Stacked(rows) if stacked else views.Picked(rows[0], picked) if picked else rows[0]
+        leaves[field] = views.Stacked(rows) if stacked else views.picked(rows[0], picked) if picked else rows[0]
     if split == 1:
         return [leaves]
     if not modules[0][0].shape or leaves["values"].shape[axis] % split:
@@ -70,9 +70,8 @@ def _part(leaf: View, axis: int, index: int, count: int) -> View:
 
 def _require_same_types(first: Module, other: Module, action: str) -> None:
     def types(module: Module) -> str:
-        dtypes = " and ".join(
-            str(module.leaves[field].dtype) for field in ("values", "scales") if field in module.leaves
-        )
+        leaves = (module.leaves[field] for field in ("values", "scales") if field in module.leaves)
+        dtypes = " and ".join(str(leaf.dtype) for leaf in leaves)
         return f"{module.format.name!r} in {dtypes}" if module.format else dtypes
 
     if types(first) != types(other):

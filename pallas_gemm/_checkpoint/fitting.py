@@ -66,9 +66,8 @@ def fit(checkpoint: Checkpoint, prefix: str, layout: Layout, tensors: dict[str, 
     _require_groups_in_order(tensor(layout.group_index), scheme, block, shape[-1])
 
     format = _format(layout, block, stored_scales, shape)
-    if (stored.by_comfyui or stored_scales.by_comfyui or f"{prefix}.comfy_quant" in checkpoint) and (
-        not format.name.startswith("fp8")
-    ):
+    by_comfyui = stored.by_comfyui or stored_scales.by_comfyui or f"{prefix}.comfy_quant" in checkpoint
+    if by_comfyui and not format.name.startswith("fp8"):
         raise Misfit(
             f"this is ComfyUI's {format.name!r}, which is not supported: it has the usual names, but its scales may be"
             " tiled, and its values rotated or in another order"

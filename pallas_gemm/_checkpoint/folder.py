@@ -134,9 +134,8 @@ class Checkpoint:
     @property
     def expert_counts(self) -> set[int]:
         """A config may have one for each part of the model, or for each layer."""
-        values = [
-            value for each in self._config_sections for key, value in each.items() if _EXPERT_COUNT.fullmatch(key)
-        ]
+        items = (item for section in self._config_sections for item in section.items())
+        values = (value for key, value in items if _EXPERT_COUNT.fullmatch(key))
         counts = (count for value in values for count in (value if isinstance(value, list) else [value]))
         return {count for count in counts if isinstance(count, int) and count > 1}  # Dense layers say 0 or 1.
 

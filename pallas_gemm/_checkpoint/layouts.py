@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,11 @@ class Layout:
     def number(self) -> str:
         return "int" if self.encoding in (INT4, INT8) else "float"
 
+    def renamed(self, **suffixes: str) -> "Layout":
+        """Returns this layout with other names for some tensors, which keep their types."""
+        tensors: dict[str, Any] = {field: getattr(self, field)._replace(suffix=new) for field, new in suffixes.items()}
+        return dataclasses.replace(self, **tensors)
+
 
 def _bytes(values: View) -> View:
     return values.as_bytes() if isinstance(values, Tensor) else views.as_bytes(values)
@@ -72,39 +77,23 @@ _FLOAT = ("F32", "BF16", "F16", "F64", "F8_E4M3", "F8_E5M2", "F8_E8M0")
 _EXPONENT = ("F8_E8M0", "U8")
 _E4M3, _E4M3_BITS = ("F8_E4M3",), ("F8_E4M3", "U8")
 _U8, _I8, _WORDS, _INDEX = ("U8",), ("I8",), ("I32",), ("I32", "I64")
-_SQUARE, _MX, _NV = Block(128, 128), Block(1, 32), Block(1, 16)
+_SQUARE, _STRIP, _MX, _NV = Block(128, 128), Block(1, 128), Block(1, 32), Block(1, 16)
 
-_FP8_BLOCKS = Layout(
-    "FP8",
-    FP8,
-    Stored(".weight", _E4M3),
-    Stored(".weight_scale_inv", (*_FLOAT, "U8")),  # Despite their name, the scales multiply.
-    (_SQUARE, PER_TENSOR),
-    schemes.of_block_size,
-)
-_FP8 = Layout(
-    "FP8",
-    FP8,
-    Stored(".weight", _E4M3),
-    Stored(".weight_scale", _FLOAT),
-    (PER_CHANNEL, _SQUARE, PER_TENSOR, Block(1, 128), _MX),
-    schemes.of_groups,
-)
-_MXFP4 = Layout("MXFP4", FP4, Stored(".weight", _U8), Stored(".weight_scale", _EXPONENT), (_MX,), schemes.of_groups)
+_FP8_VALUES, _FP4_VALUES = Stored(".weight", _E4M3), Stored(".weight", _U8)
+_SCALE, _SCALE_2 = Stored(".weight_scale", _FLOAT), Stored(".weight_scale_2", _FLOAT)
+_SCALE_INV = Stored(".weight_scale_inv", (*_FLOAT, "U8"))  # Despite their name, these scales multiply.
+
+_FP8_BLOCKS = Layout("FP8", FP8, _FP8_VALUES, _SCALE_INV, (_SQUARE, PER_TENSOR), schemes.of_block_size)
+_FP8 = Layout("FP8", FP8, _FP8_VALUES, _SCALE, (PER_CHANNEL, _SQUARE, PER_TENSOR, _STRIP, _MX), schemes.of_groups)
+_MXFP4 = Layout("MXFP4", FP4, _FP4_VALUES, Stored(".weight_scale", _EXPONENT), (_MX,), schemes.of_groups)
+_DEEPSEEK_FP4 = Layout("MXFP4", FP4, Stored(".weight", ("I8", "F4")), Stored(".scale", _EXPONENT), (_MX,), relay=_bytes)
 _GPT_OSS = Layout("MXFP4", FP4, Stored("_blocks", _U8), Stored("_scales", _EXPONENT), (_MX,), axis_per_block=True)
-_NVFP4 = Layout(
-    "NVFP4",
-    FP4,
-    Stored(".weight", _U8),
-    Stored(".weight_scale", _E4M3_BITS),
-    (_NV,),
-    global_scale=Stored(".weight_scale_2", _FLOAT),
-)
+_NVFP4 = Layout("NVFP4", FP4, _FP4_VALUES, Stored(".weight_scale", _E4M3_BITS), (_NV,), global_scale=_SCALE_2)
 _PACKED = Layout(
     "packed INT4",
     INT4,
     Stored(".weight_packed", _WORDS),
-    Stored(".weight_scale", _FLOAT),
+    _SCALE,
     (PER_CHANNEL, PER_TENSOR),
     schemes.of_groups,
     any_group=True,
@@ -133,16 +122,14 @@ _like = dataclasses.replace
 LAYOUTS = (
     # DeepSeek, Qwen and transformers, whose fused experts have a bare name.
     _FP8_BLOCKS,
-    _like(_FP8_BLOCKS, values=Stored("", _E4M3), scales=Stored("_scale_inv", (*_FLOAT, "U8"))),
+    _FP8_BLOCKS.renamed(values="", scales="_scale_inv"),
     # DeepSeek V4, which declares blocks of 128 x 128 for its MXFP4 experts too.
-    _like(_FP8_BLOCKS, scales=Stored(".scale", (*_FLOAT, "U8")), blocks=(_SQUARE,)),
-    *(
-        Layout("MXFP4", FP4, Stored(".weight", ("I8", "F4")), Stored(suffix, _EXPONENT), (_MX,), relay=_bytes)
-        for suffix in (".scale", ".weight_scale_inv")
-    ),
+    _like(_FP8_BLOCKS.renamed(scales=".scale"), blocks=(_SQUARE,)),
+    _DEEPSEEK_FP4,
+    _DEEPSEEK_FP4.renamed(scales=".weight_scale_inv"),
     # gpt-oss, as transformers and as OpenAI's own code name it.
     _GPT_OSS,
-    _like(_GPT_OSS, values=Stored(".blocks", _U8), scales=Stored(".scales", _EXPONENT)),
+    _GPT_OSS.renamed(values=".blocks", scales=".scales"),
     # compressed-tensors, ModelOpt and Quark.
     _FP8,
     _like(_FP8, name="MXFP8", scales=Stored(".weight_scale", _U8), blocks=(_MX,)),
@@ -158,29 +145,16 @@ LAYOUTS = (
     _MXFP4,
     # ModelOpt, and its fused experts of Llama 4 and gpt-oss.
     _NVFP4,
+    _like(_NVFP4.renamed(values="", scales="_weight_scale", global_scale="_weight_scale_2"), transposed=True),
     _like(
-        _NVFP4,
-        values=Stored("", _U8),
-        scales=Stored("_weight_scale", _E4M3_BITS),
-        global_scale=Stored("_weight_scale_2", _FLOAT),
-        transposed=True,
-    ),
-    _like(
-        _FP8,
-        values=Stored("", _E4M3),
-        scales=Stored("_weight_scale", _FLOAT),
+        _FP8.renamed(values="", scales="_weight_scale"),
         blocks=(PER_TENSOR, PER_CHANNEL),
         schemes=schemes.undeclared,  # Its scales "by channel" are one for each expert.
         transposed=True,
     ),
     # compressed-tensors.
-    _like(_MXFP4, values=Stored(".weight_packed", _U8)),
-    _like(
-        _NVFP4,
-        values=Stored(".weight_packed", _U8),
-        global_scale=Stored(".weight_global_scale", _FLOAT),
-        global_scale_divides=True,
-    ),
+    _MXFP4.renamed(values=".weight_packed"),
+    _like(_NVFP4.renamed(values=".weight_packed", global_scale=".weight_global_scale"), global_scale_divides=True),
     _PACKED,
     _like(_PACKED, name="packed INT8", encoding=INT8, relay=_bytes_minus_128),
     # GPTQ packs values along K, and AWQ along N.

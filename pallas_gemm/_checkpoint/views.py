@@ -74,21 +74,6 @@ class Stacked:
 
 
 @dataclasses.dataclass
-class Picked:
-    """Some entries of the first axis."""
-
-    source: View
-    indices: Sequence[int]
-
-    def __post_init__(self) -> None:
-        self.shape, self.dtype = (len(self.indices), *self.source.shape[1:]), self.source.dtype
-
-    def read(self, box: Box, out: np.ndarray, advance: Advance) -> None:
-        for position, index in enumerate(self.indices[box[0].start : box[0].stop]):
-            self.source.read((range(index, index + 1), *box[1:]), out[position : position + 1], advance)
-
-
-@dataclasses.dataclass
 class Joined:
     parts: Sequence[View]
     axis: int
@@ -188,6 +173,11 @@ class Relaid:
                 part = _changed(matrix, cut, box[cut][start : start + length])
                 out[_slices(part, [span.start for span in box])] = tile = self.tile(part)
                 advance(tile.nbytes)
+
+
+def picked(view: View, indices: Sequence[int]) -> View:
+    """Returns some entries of the first axis."""
+    return Joined([Sliced(view, 0, range(index, index + 1)) for index in indices], 0)
 
 
 def transposed(view: View) -> View:

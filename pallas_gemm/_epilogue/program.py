@@ -9,72 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_COMPARE_AND_CONVERT = ("eq", "ne", "lt", "le", "gt", "ge", "select_n", "convert")
-FLOAT_STEPS = frozenset(
-    [
-        "abs",
-        "add",
-        "atan2",
-        "ceil",
-        "cos",
-        "div",
-        "erf",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "is_finite",
-        "log",
-        "log1p",
-        "logistic",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "pow",
-        "round",
-        "round_even",
-        "rsqrt",
-        "sign",
-        "sin",
-        "sqrt",
-        "sub",
-        "tanh",
-        *_COMPARE_AND_CONVERT,
-    ]
-)
-INTEGER_STEPS = frozenset(
-    [
-        "abs",
-        "add",
-        "and",
-        "div",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "not",
-        "or",
-        "rem",
-        "shift_left",
-        "shift_right_arithmetic",
-        "shift_right_logical",
-        "sign",
-        "sub",
-        "xor",
-        *_COMPARE_AND_CONVERT,
-    ]
-)
-BOOLEAN_STEPS = frozenset(["and", "not", "or", "xor", "eq", "ne", "select_n", "convert"])
+_ON_ANY_TYPE = frozenset({"eq", "ne", "select_n", "convert"})
+_ON_NUMBERS = _ON_ANY_TYPE | {"lt", "le", "gt", "ge", "abs", "neg", "sign", "add", "sub", "mul", "div", "max", "min"}
+_POWERS = {"exp", "exp2", "expm1", "log", "log1p", "pow", "rsqrt", "sqrt"}
+_CURVES = {"atan2", "cos", "erf", "erfc", "logistic", "sin", "tanh"}
+FLOAT_STEPS = _ON_NUMBERS | _POWERS | _CURVES | {"ceil", "floor", "round", "round_even", "is_finite"}
+BOOLEAN_STEPS = _ON_ANY_TYPE | {"and", "not", "or", "xor"}
+INTEGER_STEPS = _ON_NUMBERS | BOOLEAN_STEPS | {"rem", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
 
 # The steps that a kernel can hold, by the type of their last input.
 STEPS_BY_DTYPE: dict[np.dtype, frozenset[str]] = {
-    np.dtype(jnp.float32): FLOAT_STEPS,
-    np.dtype(jnp.bfloat16): FLOAT_STEPS,
-    np.dtype(jnp.float16): FLOAT_STEPS,
-    np.dtype(jnp.int32): INTEGER_STEPS,
-    np.dtype(jnp.uint32): INTEGER_STEPS,
+    **dict.fromkeys(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)), FLOAT_STEPS),
+    **dict.fromkeys(map(np.dtype, (jnp.int32, jnp.uint32)), INTEGER_STEPS),
     np.dtype(jnp.bool): BOOLEAN_STEPS,
 }
 
