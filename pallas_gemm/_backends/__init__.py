@@ -11,6 +11,8 @@ from pallas_gemm._core.problem import Arrays, Problem, Slots, WeightGradient
 
 
 class Backend(Protocol):
+    """A backend's module. It has `build` only if it is compiled on first use, and the last two only as a pair."""
+
     def why_not(self, problem: Problem, device: Device) -> str | None:
         """Why this backend cannot run the problem, or None if it can."""
 
@@ -27,22 +29,15 @@ class Backend(Protocol):
 
     def run(self, problem: Problem, arrays: Arrays, config: Any, device: Device) -> jax.Array: ...
 
-
-class BuiltBackend(Protocol):
-    """What a backend adds if it is compiled on first use."""
-
     def build(self, device: Device) -> str | None:
         """Makes the backend ready, or says why it cannot be."""
-
-
-class GradientBackend(Protocol):
-    """What a backend adds if it also has a kernel for the gradient of the weights. No size is 0."""
 
     def why_no_weight_gradient(self, problem: WeightGradient, device: Device) -> str | None: ...
 
     def weight_gradient(
         self, problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
-    ) -> jax.Array: ...
+    ) -> jax.Array:
+        """Runs its kernel for the gradient of the weights. No size is 0."""
 
 
 class SlotsBackend(Protocol):

@@ -1,4 +1,4 @@
-"""What the kernels need of their arrays, and the copies that provide it where it is lacking."""
+"""What the kernels need of a product and its arrays, and the copies that provide it where it is lacking."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Arrays, Output, Problem, WeightGradient, split_gate_and_up
+from pallas_gemm._core.problem import Arrays, Output, Problem, WeightGradient, gate_and_up
 from pallas_gemm._formats import FORMATS, Format
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves
@@ -30,7 +30,7 @@ def why_not(problem: Problem) -> str | None:
 
 
 def why_not_transposed(problem: WeightGradient) -> str | None:
-    """For the kernels whose tensor cores read both factors as they lie."""
+    """These are the limits of the kernels whose tensor cores read both factors as they lie."""
     if problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the factors of the gradient are {problem.dtype}, and it transposes only bfloat16 and float16"
     return why_too_long(problem.m, problem.groups) or why_not(problem.as_product)
@@ -50,7 +50,7 @@ def why_no_decoder(problem: Problem, *encodings: str, scales_for_all_of_k: bool 
 
 
 def why_not_on_tensor_cores(problem: Problem) -> str | None:
-    """For the kernels that take every type."""
+    """These are the limits of the kernels that take every type."""
     if not allows_tf32(problem.precision):
         return "its float32 products are TensorFloat-32, and the precision asks for something else"
     if problem.w_dtype.itemsize == 1 and problem.x_dtype.itemsize > 2:
@@ -58,11 +58,15 @@ def why_not_on_tensor_cores(problem: Problem) -> str | None:
     return why_no_decoder(problem, "e4m3", "e2m1", "int8", "int4", scales_for_all_of_k=True) or why_not(problem)
 
 
-def multiplies_in_fp8(problem: Problem) -> bool:
-    """Whether both operands are float8, with a float scale at most for each 128 terms."""
+def fp8_meets_fp8(problem: Problem) -> bool:
+    """Whether both operands are float8, with a float scale at most for each 128 terms, which can wait for the sums."""
     formats, dtypes = filter(None, (problem.x_format, problem.w_format)), (problem.x_dtype, problem.w_dtype)
     are_float8 = all(jnp.issubdtype(each, jnp.floating) and each.itemsize == 1 for each in dtypes)
-    return are_float8 and problem.transpose_rhs and all(each.block_k in (128, None) for each in formats)
+    return are_float8 and all(each.block_k in (128, None) for each in formats)
+
+
+def multiplies_in_fp8(problem: Problem) -> bool:
+    return fp8_meets_fp8(problem) and problem.transpose_rhs
 
 
 def has_block_scales(format: Format | None) -> bool:
@@ -77,7 +81,7 @@ def has_scales_by_column(problem: Problem, columns: int) -> bool:
 
 
 def allows_tf32(precision: Any) -> bool | None:
-    """None for an algorithm that no kernel has."""
+    """Returns None for an algorithm that no kernel has."""
     if isinstance(precision, tuple):
         return lax.Precision.HIGHEST not in precision
     return True if precision is None else _PRESETS.get(precision)
@@ -87,8 +91,8 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
     """`x` in `x_dtype`, `x` and `w` with aligned rows, and side arrays in types that a kernel loads."""
     weights, groups = arrays.w, arrays.groups
     up_is_unaligned = not problem.transpose_rhs and problem.out_n * problem.w_dtype.itemsize % ALIGNMENT_BYTES
-    if problem.gating == "halves" and len(weights) == 1 and up_is_unaligned:
-        weights = split_gate_and_up(weights[0], "halves")
+    if problem.gating == "halves" and up_is_unaligned:
+        weights = tuple(gate_and_up(weights, "halves"))
     if groups is not None and groups.num_active is not None:
         groups = dataclasses.replace(groups, num_active=groups.num_active.reshape(1))
     return Arrays(

@@ -1,8 +1,9 @@
-"""A product in the one form that backends see: its static description and its arrays."""
+"""A product and a weight gradient in the one form that backends see: static descriptions, and arrays."""
 
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -49,7 +50,22 @@ class Output:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem:
+class Settings:
+    """What a product does with its arrays, apart from their shapes and types. The primitive has these too."""
+
+    out_dtype: np.dtype
+    precision: Any = None  # As lax.dot_general takes it; None unless an operand is float32.
+    transpose_rhs: bool = False
+    transpose_out: bool = False
+    plane_splits: tuple[int, ...] = ()
+    gating: Gating | None = None
+    program: Program = IDENTITY
+    operand_kinds: tuple[OperandKind, ...] = ()
+    unfused: str | None = None  # Why the epilogue runs after this product and not in it.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem(Settings):
     """Without groups, batch entry `b` is multiplied by expert `b`, or by the only expert."""
 
     batch: int
@@ -57,22 +73,13 @@ class Problem:
     n: int  # Before gating.
     k: int
     experts: int
-    groups: int | None
+    groups: int | None = None
     x_dtype: np.dtype  # As stored, like w_dtype.
     w_dtype: np.dtype
     x_format: Format | None = None  # Its blocks span one row.
     w_format: Format | None = None
     w_has_zeros: bool = False
-    out_dtype: np.dtype
-    precision: Any  # As lax.dot_general takes it; None unless an operand is float32.
-    transpose_rhs: bool
-    transpose_out: bool
-    plane_splits: tuple[int, ...] = ()
     has_bias: bool = False
-    gating: Gating | None = None
-    program: Program = IDENTITY
-    operand_kinds: tuple[OperandKind, ...] = ()
-    unfused: str | None = None  # Why the epilogue runs after this product and not in it.
 
     @property
     def out_n(self) -> int:
@@ -80,7 +87,7 @@ class Problem:
 
     @property
     def mean_rows(self) -> int:
-        """Those of a group, or all of a batch entry's."""
+        """A mean group has this many rows. Without groups, they are those of a batch entry."""
         return max(-(-self.m // (self.groups or 1)), 1)
 
     @functools.cached_property
@@ -159,24 +166,21 @@ class WeightGradient:
             n=self.q,
             k=-(-self.m // self.experts),
             experts=self.experts,
-            groups=None,
             x_dtype=self.dtype,
             w_dtype=self.dtype,
             out_dtype=self.out_dtype,
-            precision=None,
-            transpose_rhs=False,
-            transpose_out=False,
         )
 
     def __str__(self) -> str:
         return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"
 
 
-def split_gate_and_up(array: Any, gating: Gating) -> tuple[Any, Any]:
-    if gating == "interleaved":
-        return array[..., 0::2], array[..., 1::2]
-    half = array.shape[-1] // 2
-    return array[..., :half], array[..., half:]
+def gate_and_up(parts: Sequence[Any], gating: Gating | None) -> Sequence[Any]:
+    """Splits the columns of a gated product's one array. A pair, or the array of any other product, stays as it is."""
+    if gating is None or len(parts) != 1:
+        return parts
+    [array], half = parts, parts[0].shape[-1] // 2
+    return (array[..., 0::2], array[..., 1::2]) if gating == "interleaved" else (array[..., :half], array[..., half:])
 
 
 def filled(problem: Problem, arrays: Arrays) -> jax.Array:

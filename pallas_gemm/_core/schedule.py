@@ -9,24 +9,27 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm._core.grouping import SKIPPED, Groups
 from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.spans import Window, in_window
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core.spans import Edge, Window, in_window
+from pallas_gemm._core.types import Ref, Scalar
 
 LANES = 32
 _MANY_HEIGHTS = 8
+
+type _Search = tuple[_Turn, jax.Array, Edge]
 
 
 class Lanes(Window, Protocol):
     """Integers with one value in each of 32 lanes, to look at 32 groups at once."""
 
-    def prefetch(self, ref: Any) -> None: ...
-    def maximum(self, values: Any) -> Any: ...
-    def count(self, mask: Any) -> Any: ...
+    def prefetch(self, ref: Ref) -> None: ...
+    def maximum(self, values: jax.Array) -> jax.Array: ...
+    def count(self, mask: jax.Array) -> jax.Array: ...
 
 
 class Tile(NamedTuple):
@@ -58,8 +61,8 @@ def round_up(count: Any, step: int) -> Any:
     return ceil_div(count, step) * step
 
 
-def quotient(count: Any, size: Any) -> Any:
-    """For numbers that are never negative, which spares the fix-ups of `//`."""
+def quotient(count: Scalar, size: Scalar) -> jax.Array:
+    """Divides numbers that are never negative, which spares the fix-ups of `//`."""
     return lax.div(jnp.uint32(count), jnp.uint32(size)).astype(jnp.int32)
 
 
@@ -117,7 +120,7 @@ class Schedule:
         last_rows = (min(max(self.problem.m - start, 1), height) for start in starts)
         return sorted({height, *(min(round_up(rows, self.row_step), height) for rows in last_rows)})
 
-    def height_index(self, tile: Tile) -> Any:
+    def height_index(self, tile: Tile) -> jax.Array:
         """The position in `heights` of the lowest one that holds the tile's rows."""
         return sum((jnp.int32(tile.rows > height) for height in self.heights[:-1]), jnp.int32(0))
 
@@ -128,13 +131,13 @@ class Schedule:
         even_share = ceil_div(rows, maximum(row_tiles, 1) * self.cluster_m)
         return row_tiles, minimum(round_up(even_share, self.row_step), self.tile_m)
 
-    def _ranks(self, rank: Any) -> tuple[Any, Any]:
+    def _ranks(self, rank: Scalar) -> tuple[Scalar, Scalar]:
         """A CTA's place in its cluster, along M and along N."""
         if 1 in (self.cluster_m, self.cluster_n):
             return (rank if self.cluster_m > 1 else 0), (rank if self.cluster_n > 1 else 0)
         return rank & 1, rank >> 1
 
-    def tile_in(self, index: Any, rank: Any, span: "Span", batch: Any) -> Tile:
+    def tile_in(self, index: Scalar, rank: Scalar, span: "Span", batch: Scalar) -> Tile:
         """Tile `index` of a span of rows. Tiles go down each panel's columns, and panels alternate direction."""
         panel = quotient(index, self.panel_m * self.column_tiles)
         index -= panel * (self.panel_m * self.column_tiles)
@@ -160,61 +163,58 @@ class Schedule:
         visit: Callable[[Tile, C], C],
         carry: C,
         *,
-        cluster: Any,
+        cluster: Scalar,
         clusters: int,
-        rank: Any,
+        rank: Scalar,
         groups: Groups | None,
         lanes: Lanes,
     ) -> C:
         """Folds `visit` over the tiles of CTA `rank` of one cluster. `groups` holds refs."""
 
-        def take_turns(turn: "_Turn", total: Any, tile_at: Callable[[Any], Tile]) -> "_Turn":
+        def take_turns(turn: "_Turn", total: Scalar, tile_at: Callable[[Scalar], Tile]) -> "_Turn":
             # The deal reverses in each round, so that whoever got the tallest tile next gets the shortest.
             def take(turn: _Turn) -> _Turn:
-                return _Turn(
-                    turn.index + turn.stride,
-                    2 * clusters - turn.stride,
-                    visit(tile_at(turn.index), turn.carry),
-                )
+                index, stride = turn.tile + turn.stride, 2 * clusters - turn.stride
+                return _Turn(index, stride, visit(tile_at(turn.tile), turn.carry))
 
-            turn = lax.while_loop(lambda turn: turn.index < total, take, turn)
-            return turn._replace(index=turn.index - total)
+            turn = lax.while_loop(lambda turn: turn.tile < total, take, turn)
+            return turn._replace(tile=turn.tile - total)
 
         turn = _Turn(cluster, 2 * (clusters - cluster) - 1, carry)
         if groups is not None:
             return self._walk_groups(take_turns, turn, rank, groups, lanes).carry
         row_tiles, height = self._cut(self.problem.m)
 
-        def tile_at(index: Any) -> Tile:
+        def tile_at(index: Scalar) -> Tile:
             batch = quotient(index, row_tiles * self.column_tiles) if self.problem.batch > 1 else 0
             span = Span(0, self.problem.m, batch if self.problem.experts > 1 else 0, row_tiles, height)
             return self.tile_in(index - batch * (row_tiles * self.column_tiles), rank, span, batch)
 
         return take_turns(turn, self.most_tiles, tile_at).carry
 
-    def _walk_groups(self, take_turns: Any, turn: "_Turn", rank: Any, groups: Groups, lanes: Lanes) -> "_Turn":
+    def _walk_groups(self, take_turns: Any, turn: "_Turn", rank: Scalar, groups: Groups, lanes: Lanes) -> "_Turn":
         assert self.problem.groups is not None
         windows = ceil_div(self.problem.groups + 2, LANES)
         for ref in (groups.sizes, groups.offsets, groups.expert_ids):
             if ref is not None and windows > 1:
                 lanes.prefetch(ref)
 
-        def sweep(state: tuple[_Turn, Any]) -> tuple[_Turn, Any]:
+        def sweep(state: tuple[_Turn, jax.Array]) -> tuple[_Turn, jax.Array]:
             """Takes the spans of one rating, and finds the next lower rating."""
             turn, wanted = state
 
-            def take_window(window: Any, state: Any) -> Any:
+            def take_window(window: Scalar, state: _Search) -> _Search:
                 turn, lower, edge = state
                 starts, rows, experts, edge = in_window(self.problem, groups, lanes, window, edge, self.fills)
-                spans = Span(starts, rows, experts, *self._cut(rows))
-                tiles = spans.row_tiles * self.column_tiles
+                row_tiles, heights = self._cut(rows)
+                spans, tiles = (starts, rows, experts, row_tiles, heights), row_tiles * self.column_tiles
                 if self.sort_groups:
-                    rating = jnp.where(spans.expert == SKIPPED, 1, spans.height)
+                    rating = jnp.where(experts == SKIPPED, 1, heights)
                     lower = jnp.maximum(lower, lanes.maximum(jnp.where((rating < wanted) & (tiles > 0), rating, 0)))
                     tiles = jnp.where(rating == wanted, tiles, 0)
                 through = lanes.running_sum(tiles)
 
-                def tile_at(index: Any) -> Tile:
+                def tile_at(index: Scalar) -> Tile:
                     lane = lanes.count(through <= index)
                     span = Span(*(lanes.pick(field, lane) for field in spans))
                     return self.tile_in(index - lanes.pick(through - tiles, lane), rank, span, batch=0)
@@ -231,14 +231,14 @@ class Schedule:
 class Span(NamedTuple):
     """Consecutive rows that share an expert."""
 
-    start: Any
-    rows: Any
-    expert: Any
-    row_tiles: Any
-    height: Any
+    start: Scalar
+    rows: Scalar
+    expert: Scalar
+    row_tiles: Scalar
+    height: Scalar
 
 
 class _Turn(NamedTuple):
-    index: Any  # Of the cluster's next tile, counted from the first that is still ahead.
-    stride: Any
+    tile: Scalar  # The cluster's next tile, counted from the first that is still ahead.
+    stride: Scalar
     carry: Any

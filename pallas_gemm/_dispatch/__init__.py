@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Container
 from typing import Any, cast
 
-from pallas_gemm._backends import Backend, BuiltBackend, GradientBackend, SlotsBackend
+from pallas_gemm._backends import Backend, SlotsBackend
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem, Slots, WeightGradient
 from pallas_gemm._dispatch import tuning_cache
@@ -77,7 +77,7 @@ def tunable_backends(problem: Problem, device: Device) -> list[str]:
 def _why_unbuilt(name: str, device: Device) -> str | None:
     """Building takes seconds, so this is asked last, of a backend that would otherwise run."""
     backend = load_backend(name)
-    return cast(BuiltBackend, backend).build(device) if hasattr(backend, "build") else None
+    return backend.build(device) if hasattr(backend, "build") else None
 
 
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
@@ -120,16 +120,12 @@ def choose_for_slots(slots: Slots, device: Device) -> Choice:
     return Choice("skinny", load_slots_backend().default_config(slots, device), {})
 
 
-def load_gradient_backend(name: str) -> GradientBackend:
-    return cast(GradientBackend, load_backend(name))
-
-
 def choose_for_weight_gradient(
     problem: WeightGradient, device: Device, preferred: str | None, is_dense: bool
 ) -> Choice:
     """The backend of the product if that can run its weight gradient, and otherwise the fastest that can."""
     reasons = {
-        name: load_gradient_backend(name).why_no_weight_gradient(problem, device)
+        name: load_backend(name).why_no_weight_gradient(problem, device)
         if hasattr(load_backend(name), "weight_gradient")
         else "it has no kernel for the gradient of the weights"
         for name in _MODULES

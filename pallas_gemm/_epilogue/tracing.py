@@ -25,6 +25,10 @@ def _shape(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
 
 
+def _dtype(atom: Any) -> np.dtype:
+    return atom.aval.dtype
+
+
 type _Axes = tuple[int, ...] | None  # Where a value holds the result's axes; None if it holds no input.
 
 
@@ -161,7 +165,7 @@ class _Builder:
 
     def inline(self, jaxpr: core.Jaxpr, known: dict[Any, Atom]) -> list[Atom]:
         def read(atom: Any) -> Atom:
-            return self.constant(atom.val, atom.aval.dtype) if isinstance(atom, core.Literal) else known[atom]
+            return self.constant(atom.val, _dtype(atom)) if isinstance(atom, core.Literal) else known[atom]
 
         for eqn in jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,29 +40,26 @@ class Folding:
     """Along some leading axes each entry has weights of its own. Along the others, entries share them."""
 
     lead: tuple[int, ...]
-    own_axes: tuple[int, ...]
-
-    @classmethod
-    def of(cls, lead: tuple[int, ...], weights_lead: Sequence[int]) -> "Folding":
-        return cls(lead, tuple(axis for axis, size in enumerate(weights_lead) if size != 1))
+    weights_lead: tuple[int, ...]  # It is 1 along the axes whose entries share weights.
 
     @property
-    def _order(self) -> tuple[int, ...]:
-        return (*self.own_axes, *(axis for axis in range(len(self.lead)) if axis not in self.own_axes))
+    def _order(self) -> list[int]:
+        """The leading axes, with those last along which entries share weights."""
+        return sorted(range(len(self.lead)), key=lambda axis: self.weights_lead[axis] == 1)
 
     @property
     def own(self) -> int:
-        return math.prod(self.lead[axis] for axis in self.own_axes)
+        return math.prod(self.weights_lead)
 
     @property
     def shared(self) -> int:
-        return math.prod(self.lead[axis] for axis in self._order[len(self.own_axes) :])
+        return math.prod(size for size, weights in zip(self.lead, self.weights_lead, strict=True) if weights == 1)
 
     def varies(self, array: Any) -> bool:
         return math.prod(array.shape[: len(self.lead)]) != 1
 
     def varies_with_shared_weights(self, array: Any) -> bool:
-        return any(array.shape[axis] != 1 for axis in self._order[len(self.own_axes) :])
+        return any(size != 1 and weights == 1 for size, weights in zip(array.shape, self.weights_lead, strict=False))
 
     def entries(self, array: jax.Array) -> jax.Array:
         """With one leading axis of `own * shared` entries, where those that share weights are neighbours."""
@@ -80,8 +77,7 @@ class Folding:
         count, *rest = array.shape[len(self.lead) :]
         if broadcasts and count == 1 and not self.varies(array):
             return array.reshape(1, *rest)
-        lead = [size if axis in self.own_axes else 1 for axis, size in enumerate(self.lead)]
-        return jnp.broadcast_to(array, (*lead, experts, *rest)).reshape(self.own * experts, *rest)
+        return jnp.broadcast_to(array, (*self.weights_lead, experts, *rest)).reshape(self.own * experts, *rest)
 
     def groups(self, groups: Groups, m: int, experts: int) -> Groups:
         """The groups of all entries in a row, with a skipped group for the rows between two entries."""

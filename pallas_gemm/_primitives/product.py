@@ -12,7 +12,7 @@ from jax import lax
 
 from pallas_gemm import _dispatch
 from pallas_gemm._core import grouping
-from pallas_gemm._core.problem import Arrays, Problem, filled
+from pallas_gemm._core.problem import Arrays, Problem, Settings, filled
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._primitives import unfused
@@ -60,7 +60,7 @@ class Product(ProductForm):
 
     def run(self, arrays: Arrays, launch: Launcher) -> jax.Array:
         rank, shape = leading_rank(arrays), self.out_shape(arrays)
-        folding = Folding.of(shape[:-2], leading_shape(arrays.w, rank))
+        folding = Folding(shape[:-2], leading_shape(arrays.w, rank))
         per_expert = self.operands_of_kind(arrays, "per_expert")
         if 0 in folding.lead:
             return jnp.zeros(shape, self.out_dtype)
@@ -117,9 +117,8 @@ def _folded(product: Product, arrays: Arrays, folding: Folding, batch: int) -> A
             return array.reshape(1, rows, columns)
         if batch == entries:
             return folding.entries(array).reshape(batch, rows, columns)
-        return jnp.broadcast_to(folding.entries(array), (entries, 1, m, columns)).reshape(
-            batch, entries // batch * m, columns
-        )
+        every_row = jnp.broadcast_to(folding.entries(array), (entries, 1, m, columns))
+        return every_row.reshape(batch, entries // batch * m, columns)
 
     def by_expert(array: Any, broadcasts: bool = True) -> jax.Array:
         return folding.experts(array, experts, broadcasts)
@@ -154,14 +153,6 @@ def _problem(product: Product, arrays: Arrays, batch: int) -> Problem:
         x_format=qarray.format_of(x),
         w_format=qarray.format_of(w),
         w_has_zeros=getattr(w, "zeros", None) is not None,
-        out_dtype=product.out_dtype,
-        precision=product.precision,
-        transpose_rhs=product.transpose_rhs,
-        transpose_out=product.transpose_out,
-        plane_splits=product.plane_splits,
         has_bias=bool(arrays.bias),
-        gating=product.gating,
-        program=product.program,
-        operand_kinds=product.operand_kinds,
-        unfused=product.unfused,
+        **{field.name: getattr(product, field.name) for field in dataclasses.fields(Settings)},
     )

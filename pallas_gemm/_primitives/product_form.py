@@ -11,9 +11,8 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._core import grouping
-from pallas_gemm._core.problem import Arrays, OperandKind
-from pallas_gemm._epilogue import Gating
-from pallas_gemm._epilogue.program import IDENTITY, Program
+from pallas_gemm._core.problem import Arrays, OperandKind, Settings
+from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD
 from pallas_gemm._primitives import array_types
@@ -23,26 +22,17 @@ from pallas_gemm._primitives.operation import result_types
 from pallas_gemm._primitives.splits import Labels, Signature, whole_blocks
 from pallas_gemm.configs import Config
 
-FLOAT32 = np.dtype(np.float32)
-
 
 def leading_rank(arrays: Arrays) -> int:
     return arrays.x.ndim - 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ProductForm(Contraction):
+class ProductForm(Contraction, Settings):
     """It takes `Arrays` with leading axes, and returns `[*lead, m, n]`. A dense product has one expert."""
 
-    transpose_rhs: bool
-    transpose_out: bool = False
-    plane_splits: tuple[int, ...] = ()
     config: Config | None = None
     derived: bool = False  # Part of a derivative, where a backend that cannot run it gives way to another.
-    gating: Gating | None = None
-    program: Program = IDENTITY
-    operand_kinds: tuple[OperandKind, ...] = ()
-    unfused: str | None = None
     traced: Any = None  # The epilogue with its custom derivatives, which `program` has lost.
 
     def for_running(self) -> Self:
@@ -53,7 +43,7 @@ class ProductForm(Contraction):
             grouping.check_traced(arrays.groups, arrays.x.shape[-3])
 
     def columns(self, arrays: Any) -> int:
-        """Before gating."""
+        """Counts the columns before gating."""
         return arrays.w[0].shape[-2 if self.transpose_rhs else -1] * len(arrays.w)
 
     def _matrix(self, arrays: Arrays) -> tuple[int, int]:
@@ -111,15 +101,13 @@ class ProductForm(Contraction):
         """The float32 product with each `w`, with no bias or epilogue. Rows without an expert are 0."""
         width = self.columns(arrays) // len(arrays.w)
         fill = None if arrays.groups is None else zero_fill(leading_rank(arrays))
+        plain = dataclasses.replace(self, gating=None, program=IDENTITY, operand_kinds=(), traced=None)
         parts = []
         for position, w in enumerate(arrays.w):
             splits = self._splits_of_part(position, width)
-            plain = dataclasses.replace(self.plain(), out_dtype=FLOAT32, plane_splits=splits, transpose_out=False)
-            parts.append(multiply(plain, Arrays(arrays.x, (w,), (), (), arrays.groups, fill)))
+            part = dataclasses.replace(plain, out_dtype=np.dtype(np.float32), plane_splits=splits, transpose_out=False)
+            parts.append(multiply(part, Arrays(arrays.x, (w,), (), (), arrays.groups, fill)))
         return parts
-
-    def plain(self) -> Self:
-        return dataclasses.replace(self, gating=None, program=IDENTITY, operand_kinds=(), traced=None)
 
     def with_indices(self, arrays: Arrays, kind: OperandKind, first: Any) -> tuple[Self, Arrays]:
         """With an array in the place of `pg.ROW` or `pg.COLUMN`, for when a kernel's own count would be off."""

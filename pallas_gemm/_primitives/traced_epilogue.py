@@ -29,10 +29,8 @@ class TracedEpilogue:
         def as_traced(value: jax.Array, aval: Any) -> jax.Array:
             shape = (*first.shape[:added], *aval.shape)
             spec = (*array_types.spec_of(first)[:added], *array_types.spec_of(aval))
-            varying = array_types.varying_axes([aval])
-            return array_types.spread(
-                value, array_types.array_type(shape, aval.dtype, first.sharding.mesh, spec, varying)
-            )
+            like = array_types.array_type(shape, aval.dtype, first.sharding.mesh, spec, aval.manual_axis_type.varying)
+            return array_types.spread(value, like)
 
         def function(*args: jax.Array) -> jax.Array:
             [result] = core.jaxpr_as_fun(self.closed)(*args)

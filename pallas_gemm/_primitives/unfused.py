@@ -25,15 +25,6 @@ def _for_each_row(function: Callable[..., jax.Array], like: Any, columns: int, *
     return array_types.automatically(mapped, *args, mesh=like.sharding.mesh, spec=spec)
 
 
-def live_rows(groups: Groups, experts: int, like: Any) -> jax.Array:
-    """`[*lead, m, 1]`: whether each row of a result of the type `like` has an expert."""
-
-    def of_entry(groups: Groups) -> jax.Array:
-        return grouping.expert_of_each_row(groups, like.shape[-2], experts)[:, None] != SKIPPED
-
-    return _for_each_row(of_entry, like, 1, groups)
-
-
 def of_each_row(array: jax.Array, groups: Groups, like: Any) -> jax.Array:
     """From `[*lead, experts, 1, n]` to `[*lead, m, n]`. Rows without an expert hold anything."""
 
@@ -69,15 +60,17 @@ def finish(
 ) -> jax.Array:
     """`like` is the type of the result before `transpose_out`. The epilogue gets arrays of its shape."""
     groups, gating, kinds, transpose_out = arrays.groups, product.gating, product.operand_kinds, product.transpose_out
-    live = None if groups is None else live_rows(groups, arrays.w[0].shape[-3], like)
+
+    def has_expert(groups: Groups) -> jax.Array:
+        return grouping.expert_of_each_row(groups, like.shape[-2], arrays.w[0].shape[-3])[:, None] != SKIPPED
+
+    live = None if groups is None else _for_each_row(has_expert, like, 1, groups)
 
     def side(array: jax.Array) -> jax.Array:
         return array.squeeze(-3) if array.shape[-3] == 1 else of_each_row(array, groups, like)
 
     def operand(kind: OperandKind, array: Any) -> jax.Array:
-        if array is not None:
-            return side(array)
-        return indices(kind, *like.shape[-2:])
+        return indices(kind, *like.shape[-2:]) if array is None else side(array)
 
     def masked(value: jax.Array, elsewhere: Any) -> jax.Array:
         if live is None:

@@ -70,7 +70,7 @@ class OuterSum(Contraction):
 
     def run(self, arrays: Factors, launch: Launcher) -> jax.Array:
         shape, m = self.out_shape(arrays), arrays.left.shape[-2]
-        folding = Folding.of(self._lead(arrays), shape[:-3])
+        folding = Folding(self._lead(arrays), shape[:-3])
         if 0 in (*shape, *folding.lead, m):
             return jnp.zeros(shape, self.out_dtype)
         left, right, is_dense = folding.rows(arrays.left), folding.rows(arrays.right), arrays.groups is None
@@ -95,8 +95,6 @@ class OuterSum(Contraction):
         def on_backend() -> jax.Array:
             if is_dense and choice.backend == "xla":
                 return gradient.of_equal_groups(problem, left, right, self.device)
-            return _dispatch.load_gradient_backend(choice.backend).weight_gradient(
-                problem, left, right, groups, self.device
-            )
+            return _dispatch.load_backend(choice.backend).weight_gradient(problem, left, right, groups, self.device)
 
         return launch(Launch(problem, choice), on_backend).reshape(shape)

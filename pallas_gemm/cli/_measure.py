@@ -73,8 +73,7 @@ def measure(case: Case, peers: Mapping[str, Entrant], check_peers: bool = True) 
 
 def with_progress[T](items: Sequence[T], label: Callable[[T], str] = str) -> Iterator[T]:
     """Draws a bar on standard error."""
-    with tqdm.tqdm(total=len(items), leave=False, mininterval=0) as bar:
-        for item in items:
+    with tqdm.tqdm(items, leave=False, mininterval=0) as bar:
+        for item in bar:
             bar.set_description(label(item))
             yield item
-            bar.update()

@@ -12,7 +12,7 @@ from pallas_gemm._backends.gluon.limits import CHIPS
 
 
 def sum_layout(arch: str, down: int, across: int) -> Any:
-    """Of a block's sums, over `down` by `across` warps."""
+    """Lays out a block's sums over `down` by `across` warps."""
     if arch == "sm_90":
         return gl.NVMMADistributedLayout([2, 0], [down, across], [16, 8])
     instruction = [16, 16, CHIPS[arch].instruction_k]
@@ -53,7 +53,7 @@ def new_barriers(
 
 @gluon.jit
 def wait(barrier: gl.shared_memory_descriptor, parity: gl.tensor, arch: gl.constexpr) -> None:
-    """Until the barrier's phase of this parity has ended. On a new barrier, phase 1 counts as ended."""
+    """Waits until the barrier's phase of this parity has ended. On a new barrier, phase 1 counts as ended."""
     if arch == "sm_90":
         hopper.mbarrier.wait(barrier, parity)
     else:

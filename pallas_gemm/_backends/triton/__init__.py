@@ -20,16 +20,7 @@ from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm.configs import TritonConfig
 
-__all__ = [
-    "candidate_configs",
-    "config_fault",
-    "default_config",
-    "run",
-    "weight_gradient",
-    "why_no_weight_gradient",
-    "why_not",
-    "why_slow",
-]
+__all__ = ["candidate_configs", "default_config"]
 
 _AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250")
 _TOO_MANY_TILES = "it has more tiles than one launch can hold"

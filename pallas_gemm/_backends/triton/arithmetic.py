@@ -35,12 +35,8 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
     return triton_lowering.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
 
 
-def _scan[T](combine: Callable[[T, T], T], values: T) -> T:
+def scan[T](combine: Callable[[T, T], T], values: T) -> T:
     return triton_lowering.scan(combine, values) if audit() is None else lax.associative_scan(combine, values)
-
-
-def running_max(values: jax.Array) -> jax.Array:
-    return _scan(jnp.maximum, values)
 
 
 def previous(values: jax.Array, first: Scalar) -> jax.Array:
@@ -50,4 +46,4 @@ def previous(values: jax.Array, first: Scalar) -> jax.Array:
         second = jnp.maximum(jnp.minimum(left[0], right[0]), jnp.maximum(left[1], right[1]))
         return [jnp.maximum(left[0], right[0]), second]
 
-    return _scan(two_largest, [values, jnp.full_like(values, first)])[1]
+    return scan(two_largest, [values, jnp.full_like(values, first)])[1]

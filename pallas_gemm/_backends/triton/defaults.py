@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 import math
 
+from pallas_gemm._backends.operands import fp8_meets_fp8
 from pallas_gemm._backends.triton.plan import (
     FP8_TERMS,
     Plan,
-    fp8_meets_fp8,
     instruction_dtype,
     multiplies_on_cuda_cores,
     rows_per_expert,
@@ -40,12 +40,10 @@ def _largest_config(problem: Problem, device: Device) -> TritonConfig:
         return dataclasses.replace(square, tile_k=32)
     if fp8_meets_fp8(problem):  # Each step has sums of its own.
         return dataclasses.replace(square, tile_k=FP8_TERMS)
-    has_wide_epilogue = "array" in problem.operand_kinds or (
-        problem.out_dtype.itemsize != 2 and device.platform == "rocm"
-    )
+    has_wide_result = problem.out_dtype.itemsize != 2 and device.platform == "rocm"
     # mma.sync takes its operands from registers, which leaves no room for two products or for decoding.
     is_crowded = uses_mma_sync(device) and (problem.gating or not is_plain)
-    if has_wide_epilogue or is_crowded or problem.x_dtype.itemsize == 1:
+    if "array" in problem.operand_kinds or has_wide_result or is_crowded or problem.x_dtype.itemsize == 1:
         return square
     # Tall tiles decode each weight less often.
     return dataclasses.replace(square, tile_n=256) if is_plain else dataclasses.replace(square, tile_m=256)

@@ -18,6 +18,7 @@ from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import WeightGradient
 from pallas_gemm._core.schedule import ceil_div, quotient
 from pallas_gemm._core.spans import by_expert
+from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm.configs import TritonConfig
 
 
@@ -28,10 +29,10 @@ def run(
     down, across = ceil_div(problem.p, config.tile_m), ceil_div(problem.q, config.tile_n)
     blocks, tf32 = problem.experts * down * across, bool(allows_tf32(problem.precision))
 
-    def along(tile: Any, size: int, length: int) -> Run:
+    def along(tile: Scalar, size: int, length: int) -> Run:
         return Run(tile * size, size, length if length % size else None)
 
-    def body(block: Any, refs: Any, out: Any) -> None:
+    def body(block: Scalar, refs: tuple[Ref, Ref, Any], out: Ref) -> None:
         left, right, (ends, counts, bounds) = refs
         index = spread_over_chiplets(block, blocks, chiplets(device))
         expert, index = quotient(index, down * across), lax.rem(index, down * across)
@@ -40,10 +41,10 @@ def run(
         p = along(above + lax.rem(index, height), config.tile_m, problem.p)
         q = along(quotient(index, height), config.tile_n, problem.q)
 
-        def add_span(span: Any, total: jax.Array) -> jax.Array:
+        def add_span(span: Scalar, total: jax.Array) -> jax.Array:
             end, count = load(ends, span), load(counts, span)
 
-            def add_step(step: Any, total: jax.Array) -> jax.Array:
+            def add_step(step: Scalar, total: jax.Array) -> jax.Array:
                 rows = Run(end - count + step * config.tile_k, config.tile_k, end)
                 return multiply_add(load(left, rows, p).T, load(right, rows, q), total, tf32=tf32)
 
@@ -56,13 +57,5 @@ def run(
             total = lax.fori_loop(load(bounds, expert), load(bounds, expert + 1), add_span, total)
         store(out, total, expert, p, q)
 
-    return launch(
-        body,
-        (left, right, by_expert(grouping.as_int32(groups), problem.m, problem.experts)),
-        problem.out,
-        blocks=blocks,
-        warps=config.warps,
-        stages=config.stages,
-        name="pallas_gemm_triton_weight_gradient",
-        device=device,
-    )
+    inputs = left, right, by_expert(grouping.as_int32(groups), problem.m, problem.experts)
+    return launch("pallas_gemm_triton_weight_gradient", body, inputs, problem.out, blocks, config, device)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -20,13 +20,13 @@ from pallas_gemm._backends.triton.tiles import find_tile, spread_over_chiplets
 from pallas_gemm._core.grouping import SKIPPED
 from pallas_gemm._core.problem import Arrays
 from pallas_gemm._core.schedule import Tile, ceil_div
+from pallas_gemm._core.types import Ref, Scalar
 
 
 def run(plan: Plan, arrays: Arrays) -> jax.Array:
-    problem, config = plan.problem, plan.config
-    schedule = plan.schedule(fills=arrays.fill is not None)
+    problem, schedule = plan.problem, plan.schedule(fills=arrays.fill is not None)
 
-    def body(block: Any, refs: Arrays, out: Any) -> None:
+    def body(block: Scalar, refs: Arrays, out: Ref) -> None:
         index = spread_over_chiplets(block, schedule.most_tiles, chiplets(plan.device))
         tile = find_tile(schedule, index, refs.groups)
         work = _Work(plan, refs, out, tile)
@@ -39,20 +39,13 @@ def run(plan: Plan, arrays: Arrays) -> jax.Array:
 
     # XLA casts a float8 result, because Triton saturates where JAX gives NaN.
     out = problem.out if problem.out_dtype in FLOATS else problem.out.update(dtype=jnp.float32)
-    return launch(
-        body,
-        _prepared(arrays, problem.out_dtype),
-        out,
-        blocks=schedule.most_tiles,
-        warps=config.warps,
-        stages=config.stages,
-        name="pallas_gemm_triton",
-        device=plan.device,
-    ).astype(problem.out_dtype)
+    inputs = _prepared(arrays, problem.out_dtype)
+    result = launch("pallas_gemm_triton", body, inputs, out, schedule.most_tiles, plan.config, plan.device)
+    return result.astype(problem.out_dtype)
 
 
-def _prepared(arrays: Arrays, out_dtype: Any) -> Arrays:
-    """With side arrays in types that the kernel loads. `x` and `w` are never copied."""
+def _prepared(arrays: Arrays, out_dtype: np.dtype) -> Arrays:
+    """Gives the side arrays types that the kernel loads. `x` and `w` are never copied."""
     groups, fill = arrays.groups, arrays.fill
     if groups is not None and groups.num_active is not None:
         groups = dataclasses.replace(groups, num_active=groups.num_active.reshape(1))
@@ -63,17 +56,17 @@ def _prepared(arrays: Arrays, out_dtype: Any) -> Arrays:
 
 
 def _factors(scales: list[jax.Array | None]) -> list[jax.Array]:
-    """Those of a tile's rows and of its columns, shaped to broadcast."""
+    """Shapes the scales of a tile's rows and of its columns so that they broadcast."""
     return [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Work:
-    """One tile's."""
+    """Computes or fills one tile of the result."""
 
     plan: Plan
     refs: Arrays
-    out: Any
+    out: Ref
     tile: Tile
 
     @property
@@ -84,12 +77,12 @@ class _Work:
 
     @property
     def _columns(self) -> Run:
-        """Those that are computed. Where planes meet, that is more than are stored."""
+        """These columns are computed. Where planes meet, fewer are stored."""
         problem, width = self.plan.problem, self.plan.out_columns
         is_whole = not problem.plane_splits and problem.out_n % width == 0
         return Run(self.tile.column, width, None if is_whole else problem.out_n)
 
-    def _sources(self, refs: tuple[Any, ...]) -> list[tuple[Any, Run]]:
+    def _sources(self, refs: tuple[Ref, ...]) -> list[tuple[Ref, Run]]:
         """Where the weights or biases of the tile's columns are. Gate and up are apart unless they interleave."""
         problem, columns = self.plan.problem, self._columns
         if gate_and_up_are_interleaved(problem, refs):
@@ -111,7 +104,7 @@ class _Work:
         order = slice(None, None, -1 if config.swap_operands else 1)
         tf32 = bool(allows_tf32(problem.precision))
 
-        def add_step(step: Any, totals: list[jax.Array]) -> list[jax.Array]:
+        def add_step(step: Scalar, totals: list[jax.Array]) -> list[jax.Array]:
             rows, row_scales = x.tile(step), x.sum_scales(step)
 
             def add(w: Strip, total: jax.Array) -> jax.Array:
@@ -132,7 +125,7 @@ class _Work:
         totals = [math.prod(each, start=total) for total, each in zip(totals, factors, strict=True)]
         return [total.T if config.swap_operands else total for total in totals]
 
-    def _operand(self, kind: str, ref: Any) -> jax.Array:
+    def _operand(self, kind: str, ref: Ref) -> jax.Array:
         if kind == "row":
             return self.tile.row + lax.iota(jnp.int32, self._rows.size)[:, None]
         if kind == "column":
@@ -154,7 +147,7 @@ class _Work:
         store(self.out, load_side(self.refs.fill, *self._destination), *self._destination)
 
     @property
-    def _destination(self) -> tuple[Any, Run, Run]:
+    def _destination(self) -> tuple[Scalar, Run, Run]:
         columns = self._columns
         if self.plan.problem.plane_splits:
             columns = columns._replace(first=self.tile.column_start, end=self.tile.column_end)

@@ -21,20 +21,24 @@ from jax.interpreters import mlir
 
 from pallas_gemm._compat import triton_lowering
 from pallas_gemm._core.device import Device
+from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm.configs import TritonConfig
+
+type Body = Callable[[Scalar, Any, Ref], None]
 
 
 class Audit(NamedTuple):
     """Refs that the interpreter's loads and stores report to."""
 
-    stores: Any  # How often each element of the result was stored.
-    strays: Any  # Whether any access lay outside its array.
+    stores: Ref  # How often each element of the result was stored.
+    strays: Ref  # Whether any access lay outside its array.
 
 
 _audit: contextvars.ContextVar[Audit | None] = contextvars.ContextVar("audit", default=None)
 
 
 def audit() -> Audit | None:
-    """None unless the kernel is traced for the interpreter."""
+    """Returns None unless the kernel is traced for the interpreter."""
     return _audit.get()
 
 
@@ -57,15 +61,7 @@ mlir.register_lowering(_quiet_call_p, _lower_quietly)
 
 
 def launch(
-    body: Callable[[Any, Any, Any], None],
-    inputs: Any,
-    out: jax.ShapeDtypeStruct,
-    *,
-    blocks: int,
-    warps: int,
-    stages: int,
-    name: str,
-    device: Device,
+    name: str, body: Body, inputs: Any, out: jax.ShapeDtypeStruct, blocks: int, config: TritonConfig, device: Device
 ) -> jax.Array:
     """Runs `body(block, input refs, result's ref)` for each block. The inputs are a pytree."""
     leaves, tree = jax.tree.flatten(inputs)
@@ -73,7 +69,7 @@ def launch(
     leaves = [leaf if leaf.size else jnp.zeros((1,) * leaf.ndim, leaf.dtype) for leaf in leaves]
     count, simulated = len(leaves), device.simulated
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         token = _audit.set(Audit(*refs[-2:]) if simulated else None)
         try:
             body(pl.program_id(0), jax.tree.unflatten(tree, refs[:count]), refs[-3 if simulated else -1])
@@ -84,7 +80,7 @@ def launch(
     if not simulated:
         if device.capability:
             triton_lowering.introduce_gpu(device.name, device.capability)
-        params = pltriton.CompilerParams(num_warps=warps, num_stages=stages)
+        params = pltriton.CompilerParams(num_warps=config.warps, num_stages=config.stages)
         call = pl.pallas_call(kernel, out, grid=(blocks,), compiler_params=params, name=name)
         # As for Mosaic: XLA must not update a slice of the result in place.
         return lax.optimization_barrier(_quiet_call_p.bind(*leaves, call=call, out=out))
@@ -96,7 +92,7 @@ def launch(
     return jax.pure_callback(_audited, out, result, stores.max(), strays[0])
 
 
-def _audited(result: Any, most_stores: Any, strayed: Any) -> np.ndarray:
+def _audited(result: jax.Array, most_stores: jax.Array, strayed: jax.Array) -> np.ndarray:
     if np.asarray(strayed):
         raise RuntimeError("the interpreter found an access outside an array in the kernel")
     if np.asarray(most_stores) > 1:

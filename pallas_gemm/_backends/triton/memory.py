@@ -2,39 +2,42 @@
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_gemm._backends.triton.launch import audit
 from pallas_gemm._compat import triton_lowering
 from pallas_gemm._core.schedule import quotient
+from pallas_gemm._core.types import Ref, Scalar
 
 
 class Run(NamedTuple):
     """`size` positions along an axis from `start`. Only those from `first` to `end` are touched; None is no limit."""
 
-    start: Any
+    start: Scalar
     size: int
-    end: Any = None
-    first: Any = None
+    end: Scalar | None = None
+    first: Scalar | None = None
     sharing: int = 1  # This many neighbouring positions share one element of the array.
 
-    def shifted(self, distance: Any) -> "Run":
-        start, end, first = (None if each is None else each + distance for each in (self.start, self.end, self.first))
+    def shifted(self, distance: Scalar) -> "Run":
+        start = self.start + distance
+        end, first = (None if each is None else each + distance for each in (self.end, self.first))
         return self._replace(start=start, end=end, first=first)
 
 
 class _Window(NamedTuple):
-    corner: list[Any]
-    offsets: list[Any]
-    mask: Any
+    corner: list[jax.Array]
+    offsets: list[jax.Array | None]
+    mask: jax.Array | None
     shape: tuple[int, ...]
 
 
-def _window(index: tuple[Any, ...]) -> _Window:
+def _window(index: tuple[Scalar | Run, ...]) -> _Window:
     shape = tuple(item.size for item in index if isinstance(item, Run))
     corner, offsets, masks = [], [], []
     axes = iter(range(len(shape)))
@@ -49,18 +52,16 @@ def _window(index: tuple[Any, ...]) -> _Window:
             if item.first is not None:
                 masks.append(offset >= item.first - start)
             if item.sharing > 1:
-                start, offset = (
-                    quotient(start, item.sharing),
-                    quotient(lax.rem(start, item.sharing) + offset, item.sharing),
-                )
+                first = quotient(start, item.sharing)
+                start, offset = first, quotient(lax.rem(start, item.sharing) + offset, item.sharing)
         corner.append(jnp.int32(start))
         offsets.append(offset)
     mask = jnp.broadcast_to(functools.reduce(operator.and_, masks), shape) if masks else None
     return _Window(corner, offsets, mask, shape)
 
 
-def _audited_positions(array: Any, window: _Window, strays: Any) -> jax.Array:
-    """Positions in the flattened array, past its end where nothing is touched."""
+def _audited_positions(array: jax.Array | Ref, window: _Window, strays: Ref) -> jax.Array:
+    """Returns positions in the flattened array, past its end where nothing is touched."""
     flat, inside = jnp.zeros(window.shape, jnp.int32), jnp.ones(window.shape, bool)
     for start, offset, size in zip(window.corner, window.offsets, array.shape, strict=True):
         position = start if offset is None else start + offset
@@ -70,16 +71,16 @@ def _audited_positions(array: Any, window: _Window, strays: Any) -> jax.Array:
     return jnp.where(touched & inside, flat, array.size)
 
 
-def load(ref: Any, *index: Any, view: Any = None) -> jax.Array:
-    """From `ref.view(view)`. The result has an axis for each `Run`, and zeros where that touches nothing."""
+def load(ref: Ref, *index: Scalar | Run, view: DTypeLike | None = None) -> jax.Array:
+    """Loads from `ref.view(view)`. The result has an axis for each `Run`, and zeros where that touches nothing."""
     return _load(ref, _window(index), ref.dtype if view is None else view)
 
 
-def gather(ref: Any, indices: jax.Array) -> jax.Array:
+def gather(ref: Ref, indices: jax.Array) -> jax.Array:
     return _load(ref, _Window([jnp.int32(0)], [indices], None, indices.shape), ref.dtype)
 
 
-def _load(ref: Any, window: _Window, dtype: Any) -> jax.Array:
+def _load(ref: Ref, window: _Window, dtype: DTypeLike) -> jax.Array:
     if (records := audit()) is None:
         result = jax.ShapeDtypeStruct(window.shape, dtype)
         return triton_lowering.load(ref, window.corner, window.offsets, window.mask, result)
@@ -88,7 +89,7 @@ def _load(ref: Any, window: _Window, dtype: Any) -> jax.Array:
     return array.ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def store(ref: Any, values: jax.Array, *index: Any) -> None:
+def store(ref: Ref, values: jax.Array, *index: Scalar | Run) -> None:
     window = _window(index)
     values = jnp.broadcast_to(values, window.shape).astype(ref.dtype)
     if (records := audit()) is None:
@@ -99,8 +100,8 @@ def store(ref: Any, values: jax.Array, *index: Any) -> None:
     records.stores[...] = records.stores[...].ravel().at[positions].add(1, mode="drop").reshape(ref.shape)
 
 
-def load_side(ref: Any, lead: Any, rows: Run, columns: Run) -> jax.Array:
-    """From a side array, whose axes of size 1 broadcast. The result broadcasts to the tile."""
+def load_side(ref: Ref, lead: Scalar, rows: Run, columns: Run) -> jax.Array:
+    """Loads from a side array, whose axes of size 1 broadcast. The result broadcasts to the tile."""
     index = [0 if size == 1 else item for size, item in zip(ref.shape, (lead, rows, columns), strict=True)]
     values = load(ref, *index)
     if values.ndim == 1:

@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from pallas_gemm._backends.operands import fp8_meets_fp8, scale_of_sums
 from pallas_gemm._backends.triton import decoders
 from pallas_gemm._backends.triton.memory import Run, load
-from pallas_gemm._backends.triton.plan import FNUZ, Plan, fp8_meets_fp8
+from pallas_gemm._backends.triton.plan import FNUZ, Plan
 from pallas_gemm._core.schedule import ceil_div, quotient
+from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm._formats import E4M3, E8M0, Format
 from pallas_gemm._formats.encodings import INT4_ZERO
 from pallas_gemm._formats.qarray import format_of, values_of
@@ -22,18 +25,14 @@ class Strip:
 
     plan: Plan
     refs: Any  # A ref, or a QArray of them.
-    lead: tuple[Any, Any]  # The index before K: a run of rows and a plane, or an expert and a run of columns.
+    lead: tuple[Scalar | Run, ...]  # The index before K: rows and a plane, or an expert and columns.
     k_is_last: bool = True
 
     @property
     def _format(self) -> Format | None:
         return format_of(self.refs)
 
-    @property
-    def _rows(self) -> Run:
-        return next(item for item in self.lead if isinstance(item, Run))
-
-    def _along_k(self, step: Any, per_element: int) -> Run:
+    def _along_k(self, step: Scalar, per_element: int) -> Run:
         """A step's elements, of an array that has one for every `per_element` terms."""
         k, tile_k = self.plan.problem.k, self.plan.config.tile_k
         if per_element > tile_k:
@@ -41,13 +40,13 @@ class Strip:
         size = tile_k // per_element
         return Run(step * size, size, ceil_div(k, per_element) if k % tile_k else None)
 
-    def _side(self, ref: Any, blocks: Any, view: Any = None) -> jax.Array:
+    def _side(self, ref: Ref, blocks: Scalar | Run, view: DTypeLike | None = None) -> jax.Array:
         assert self._format is not None
         sharing = self._format.block_rows
         lead = [item._replace(sharing=sharing) if isinstance(item, Run) else item for item in self.lead]
         return load(ref, *lead, blocks, view=view)
 
-    def sum_scales(self, step: Any) -> jax.Array | None:
+    def sum_scales(self, step: Scalar) -> jax.Array | None:
         """The factor of each row's sum in a step, unless the scales are in the tile or wait for the total."""
         if self._format is None or self._format.block_k is None or not fp8_meets_fp8(self.plan.problem):
             return None
@@ -56,15 +55,12 @@ class Strip:
 
     def total_scales(self) -> jax.Array | None:
         """The factor of each row's sum over all of K."""
-        if (
-            self._format is None
-            or (ref := self.refs.global_scale if self._format.block_k else self.refs.scales) is None
-        ):
+        if (ref := scale_of_sums(self.refs)) is None:
             return None
         scale = load(ref, *(0 if size == 1 else item for size, item in zip(ref.shape, self.lead, strict=False)), 0)
-        return jnp.broadcast_to(scale.astype(jnp.float32), (self._rows.size,))
+        return jnp.broadcast_to(scale.astype(jnp.float32), [item.size for item in self.lead if isinstance(item, Run)])
 
-    def tile(self, step: Any) -> jax.Array:
+    def tile(self, step: Scalar) -> jax.Array:
         """`[rows, tile_k]` in the instruction's type."""
         format, ref, dtype = self._format, values_of(self.refs), self.plan.dtype
         per_byte = format.values_per_byte if format else 1
@@ -81,8 +77,8 @@ class Strip:
             values = decoders.fp8_as_float16(values, ref.dtype, self.plan.device)
         return values.astype(dtype) if self.k_is_last else values.astype(dtype).T
 
-    def _decoded(self, codes: jax.Array, format: Format, step: Any) -> jax.Array:
-        """With every scale but one for all of K."""
+    def _decoded(self, codes: jax.Array, format: Format, step: Scalar) -> jax.Array:
+        """Applies the zero points, and every scale but one for all of K."""
         k, tile_k, device = self.plan.problem.k, self.plan.config.tile_k, self.plan.device
         decoder = decoders.DECODERS[format.encoding.name]
         along_k = self._along_k(step, format.block_k) if format.block_k else Run(0, 1)

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.operands import allows_tf32
+from pallas_gemm._backends.operands import allows_tf32, fp8_meets_fp8
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.schedule import Schedule
-from pallas_gemm._formats import E4M3, UINT8, ZEROS, Format
-from pallas_gemm._formats.encodings import FP8
+from pallas_gemm._formats import E4M3, UINT8, ZEROS
 from pallas_gemm.configs import TritonConfig
 
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
@@ -43,15 +42,6 @@ def chiplets(device: Device) -> int:
     return 8 if device.arch in ("gfx942", "gfx950") else 1
 
 
-def fp8_meets_fp8(problem: Problem) -> bool:
-    """Then values are multiplied as stored, and scales apply to each block's sums."""
-
-    def is_fp8(dtype: np.dtype, format: Format | None) -> bool:
-        return dtype.itemsize == 1 if format is None else format.encoding == FP8 and format.block_k in (FP8_TERMS, None)
-
-    return is_fp8(problem.x_dtype, problem.x_format) and is_fp8(problem.w_dtype, problem.w_format)
-
-
 def instruction_dtype(problem: Problem, device: Device) -> np.dtype:
     """The type in which both operands enter the matrix instruction."""
     if not fp8_meets_fp8(problem):
@@ -73,7 +63,7 @@ class Plan:
 
     @property
     def out_columns(self) -> int:
-        """Of the result in a tile."""
+        """A tile has this many columns of the result."""
         return self.config.tile_n // (2 if self.problem.gating else 1)
 
     def schedule(self, fills: bool) -> Schedule:

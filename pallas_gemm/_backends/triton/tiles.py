@@ -1,12 +1,13 @@
 """Finds the one tile of a block. The order of tiles is the shared schedule's, but no block is persistent."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.triton.arithmetic import previous, running_max
+from pallas_gemm._backends.triton.arithmetic import previous, scan
 from pallas_gemm._backends.triton.memory import gather
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import Schedule, Span, Tile, ceil_div, quotient
@@ -70,7 +71,7 @@ class _Window:
     width: int
     load = staticmethod(gather)
     running_sum = staticmethod(jnp.cumsum)
-    running_max = staticmethod(running_max)
+    running_max = staticmethod(functools.partial(scan, jnp.maximum))
     previous = staticmethod(previous)
 
     def index(self) -> jax.Array:

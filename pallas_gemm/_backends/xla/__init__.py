@@ -8,24 +8,23 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.xla.gradient import weight_gradient, why_no_weight_gradient
-from pallas_gemm._backends.xla.row_blocks import HEIGHTS, Blocks, dot, height_for
+from pallas_gemm._backends.xla.gradient import weight_gradient
+from pallas_gemm._backends.xla.row_blocks import HEIGHTS, dot, fold_blocks, height_for
 from pallas_gemm._core import grouping
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Problem, filled, split_gate_and_up
+from pallas_gemm._core.problem import Arrays, Problem, WeightGradient, filled, gate_and_up
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm.configs import XlaConfig
 
-__all__ = ["weight_gradient", "why_no_weight_gradient"]
+__all__ = ["weight_gradient"]
 
 
-def why_not(problem: Problem, device: Device) -> str | None:
-    return None
+def why_not(problem: Problem | WeightGradient, device: Device) -> None:
+    """There is never a reason, because this backend is the last resort."""
 
 
-def why_slow(problem: Problem, device: Device) -> str | None:
-    return None
+why_slow = why_no_weight_gradient = why_not
 
 
 def default_config(problem: Problem, device: Device) -> XlaConfig:
@@ -80,16 +79,12 @@ def _product(problem: Problem, x: jax.Array, w: jax.Array, device: Device) -> ja
 
 def _block(problem: Problem, arrays: Arrays, first_row: Any, device: Device) -> jax.Array:
     """The finished result for `x [b, m, planes, k]`, with the other arrays already cut to those rows."""
-
-    def gated(parts: Any) -> Any:
-        return split_gate_and_up(parts[0], problem.gating) if problem.gating and len(parts) == 1 else parts
-
     x, *weights = (as_plain(operand, _operand_dtype(problem)) for operand in (arrays.x, *arrays.w))
     if problem.x_dtype.itemsize == problem.w_dtype.itemsize == 1:
         x = lax.optimization_barrier(x)  # Or XLA multiplies in FP8, and keeps short sums over all of K.
-    accumulators = gated([_product(problem, x, w, device) for w in weights])
+    accumulators = gate_and_up([_product(problem, x, w, device) for w in weights], problem.gating)
     if arrays.bias:
-        biases = gated(arrays.bias)
+        biases = gate_and_up(arrays.bias, problem.gating)
         accumulators = [acc + bias.astype(jnp.float32) for acc, bias in zip(accumulators, biases, strict=True)]
     indices = {
         "row": first_row + jnp.arange(arrays.x.shape[1], dtype=jnp.int32)[None, :, None],
@@ -114,12 +109,9 @@ def _take(array: jax.Array, start: Any, size: int, axis: int) -> jax.Array:
 def _grouped(problem: Problem, arrays: Arrays, height: int, device: Device) -> jax.Array:
     assert arrays.groups is not None
     offsets, experts = grouping.resolve(arrays.groups, problem.m, problem.experts)
-    blocks = Blocks.of(offsets[:-1], offsets[1:], experts, problem.m, height)
     row_axis = 2 if problem.transpose_out else 1
 
-    def add_block(index: jax.Array, out: jax.Array) -> jax.Array:
-        expert, first_row, owned = blocks.block(index)
-
+    def add_block(expert: jax.Array, first_row: jax.Array, owned: jax.Array, out: jax.Array) -> jax.Array:
         def of_expert(array: jax.Array) -> jax.Array:
             return _take(array, expert, 1, axis=0)
 
@@ -137,4 +129,4 @@ def _grouped(problem: Problem, arrays: Arrays, height: int, device: Device) -> j
         result = jnp.where(owned, result, _take(out, first_row, height, row_axis))
         return lax.dynamic_update_slice_in_dim(out, result, first_row, row_axis)
 
-    return lax.fori_loop(jnp.int32(0), blocks.count, add_block, filled(problem, arrays))
+    return fold_blocks(add_block, filled(problem, arrays), (offsets[:-1], offsets[1:], experts), problem.m, height)

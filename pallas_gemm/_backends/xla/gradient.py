@@ -4,15 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.xla.row_blocks import Blocks, dot, height_for
+from pallas_gemm._backends.xla.row_blocks import dot, fold_blocks, height_for
 from pallas_gemm._core import grouping
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import WeightGradient
 
-
-def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:
-    return None
+type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
@@ -28,11 +26,10 @@ def weight_gradient(
     offsets, experts = grouping.resolve(groups, problem.m, problem.experts)
     # With an expert's groups side by side, only one expert's sums are ever held in float32.
     order = jnp.argsort(experts, stable=True)
-    blocks = Blocks.of(offsets[:-1][order], offsets[1:][order], experts[order], problem.m, height)
+    spans = offsets[:-1][order], offsets[1:][order], experts[order]
 
-    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def add_block(expert: jax.Array, first_row: jax.Array, owned: jax.Array, carry: _Carry) -> _Carry:
         out, sums, previous = carry
-        expert, first_row, owned = blocks.block(index)
         own_left, own_right = (
             jnp.where(owned[:, None], lax.dynamic_slice_in_dim(each, first_row, height), 0) for each in (left, right)
         )
@@ -41,4 +38,4 @@ def weight_gradient(
 
     shape = problem.out.shape
     start = jnp.zeros(shape, problem.out_dtype), jnp.zeros(shape[1:], jnp.float32), jnp.int32(grouping.SKIPPED)
-    return lax.fori_loop(jnp.int32(0), blocks.count, add_block, start)[0]
+    return fold_blocks(add_block, start, spans, problem.m, height)[0]

@@ -1,6 +1,6 @@
 """What the "xla" product and weight gradient share: how they call a dot, and groups cut into blocks of one height."""
 
-import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import SKIPPED
 
 HEIGHTS = (8, 16, 32, 64, 128, 256, 512, 1024)
+# It takes a block's expert, its first row, which of its rows it answers for, and the carry.
+type Visit[C] = Callable[[jax.Array, jax.Array, jax.Array, C], C]
 
 
 def height_for(m: int, groups: int) -> int:
@@ -27,29 +29,17 @@ def dot(subscripts: str, left: jax.Array, right: jax.Array, precision: lax.Preci
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class Blocks:
-    starts: jax.Array
-    ends: jax.Array
-    experts: jax.Array
-    counts: jax.Array
-    counts_through: jax.Array
-    m: int
-    height: int
+def fold_blocks[C](visit: Visit[C], carry: C, spans: Sequence[jax.Array], m: int, height: int) -> C:
+    """Visits each block of the spans that have an expert. `spans` holds their starts, their ends and their experts."""
+    starts, ends, experts = spans
+    counts = jnp.where(experts == SKIPPED, 0, -((starts - ends) // height))
+    through = jnp.cumsum(counts, dtype=jnp.int32)
 
-    @classmethod
-    def of(cls, starts: jax.Array, ends: jax.Array, experts: jax.Array, m: int, height: int) -> "Blocks":
-        counts = jnp.where(experts == SKIPPED, 0, -((starts - ends) // height))
-        return cls(starts, ends, experts, counts, jnp.cumsum(counts, dtype=jnp.int32), m, height)
+    def take_block(index: jax.Array, carry: C) -> C:
+        span = jnp.searchsorted(through, index, side="right", method="compare_all")
+        start = starts[span] + (index - through[span] + counts[span]) * height
+        first_row = jnp.minimum(start, m - height)  # A block never passes the last row.
+        rows = first_row + jnp.arange(height, dtype=jnp.int32)
+        return visit(experts[span], first_row, (rows >= start) & (rows < ends[span]), carry)
 
-    @property
-    def count(self) -> jax.Array:
-        return self.counts_through[-1]
-
-    def block(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Its expert, its first row, and which of its rows it answers for. A block never passes the last row."""
-        group = jnp.searchsorted(self.counts_through, index, side="right", method="compare_all")
-        start = self.starts[group] + (index - self.counts_through[group] + self.counts[group]) * self.height
-        first_row = jnp.minimum(start, self.m - self.height)
-        rows = first_row + jnp.arange(self.height, dtype=jnp.int32)
-        return self.experts[group], first_row, (rows >= start) & (rows < self.ends[group])
+    return lax.fori_loop(jnp.int32(0), through[-1], take_block, carry)
