@@ -80,7 +80,7 @@ def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tup
     rank = x.ndim + 1 if groups is None else 3
 
     def widened(array: Any, before_last: int | None = None) -> jax.Array:
-        """Of the full rank, where the first new axis goes before the last so many."""
+        """Gives it the full rank. The first new axis goes before the last so many."""
         if before_last is not None and array.ndim >= before_last:
             array = jnp.expand_dims(array, array.ndim - before_last)
         return lax.expand_dims(array, range(rank - array.ndim))

@@ -13,6 +13,7 @@ from pallas_gemm._compat.jax_tracing import trace_cache
 from pallas_gemm._core import checks
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert, closure, tracing
 from pallas_gemm._epilogue.program import Program
+from pallas_gemm._formats.qarray import require_broadcast
 
 type Reading = tuple[core.ClosedJaxpr, Program | str]  # A string says why no kernel can hold the epilogue.
 
@@ -35,7 +36,7 @@ def with_checked_operands(epilogue: Epilogue | None, shape: Any, experts: int | 
             return operand
         if not isinstance(operand, PerExpert):
             operand = checks.array(name, operand)
-            checks.require_broadcast(name, operand.shape, shape)
+            require_broadcast(name, operand.shape, shape)
             return operand
         if experts is None:
             raise ValueError(f"{name}: got pg.per_expert, expected an array, since matmul has no experts")
@@ -56,7 +57,7 @@ def read(epilogue: Epilogue, shape: tuple[int, ...], may_reuse: bool) -> Reading
 
 
 def retrace(epilogue: Epilogue, like: jax.core.ShapedArray) -> core.ClosedJaxpr:
-    """For inputs with the mesh axes of `like`."""
+    """Traces it again, for inputs with the mesh axes of `like`."""
     return _trace(epilogue.fn, _dtypes(epilogue), like)
 
 

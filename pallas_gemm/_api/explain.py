@@ -8,8 +8,7 @@ import jax
 from jax.extend import core
 
 from pallas_gemm._core.table import format_table
-from pallas_gemm._primitives.contraction import Contraction
-from pallas_gemm._primitives.operation import Launch, launches
+from pallas_gemm._primitives.operation import Contraction, Launch, launches
 from pallas_gemm.configs import Config
 
 

@@ -179,7 +179,7 @@ def _require_groups_in_order(index: Tensor | None, scheme: Scheme, block: Block,
 
 
 def _format(layout: Layout, block: Block, scales: Tensor, shape: tuple[int, ...]) -> Format:
-    """The one with the largest blocks that tile the stored ones."""
+    """Returns the format with the largest blocks that tile the stored ones."""
     family = [
         format
         for format in FORMATS.values()
@@ -220,7 +220,7 @@ def _as_scales_of(format: Format, scales: View) -> View:
 
 
 def _global_scale(layout: Layout, tensor: Tensor, shape: tuple[int, ...]) -> View:
-    """For each row, and as a factor."""
+    """Returns it for each row, and as a factor."""
     if math.prod(tensor.shape) != 1 and tensor.shape not in _grid(layout, PER_TENSOR, shape)[1]:
         raise Misfit("expected a global scale of one element, or one for each expert")
     stored = views.fetch(tensor).astype(_FLOAT32)

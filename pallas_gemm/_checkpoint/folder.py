@@ -67,7 +67,7 @@ class Checkpoint:
         return single if is_newer else None
 
     def require_every_shard(self, doubt: str) -> None:
-        """For a conclusion that rests on a tensor's absence."""
+        """Guards a conclusion that rests on a tensor's absence."""
         if self._gap:
             raise type(self._gap)(f"{self._gap}. Without all shards, {doubt}")
 
@@ -105,7 +105,7 @@ class Checkpoint:
         return ValueError(f"{self.path} has no tensor for {name!r}. {hint}")
 
     def _json_file(self, name: str) -> dict[str, Any]:
-        """One that lies beside the tensors. It is empty if there is none."""
+        """Reads a file that lies beside the tensors. The result is empty if there is none."""
         file = self.config_file.with_name(name)
         return _read_json(file) if os.path.lexists(file) else {}
 

@@ -31,7 +31,7 @@ def is_bias(tensor: Tensor) -> bool:
 
 
 def axis_of_n(checkpoint: Checkpoint, tensor: Tensor) -> int:
-    """Of a plain tensor, which is returned as it is stored."""
+    """Finds N in a plain tensor, which is returned as it is stored."""
     return -1 if len(tensor.shape) < 2 or is_bias(tensor) or is_transposed(checkpoint, tensor, False) else -2
 
 

@@ -49,7 +49,7 @@ def place(view: View, sharding: Sharding | None, advance: Advance) -> jax.Array:
 
 
 def without_last_axis(sharding: Sharding | None, ndim: int) -> Sharding | None:
-    """For an array `[..., R, 1]`, which every shard of K needs whole."""
+    """Adapts a sharding to an array `[..., R, 1]`, which every shard of K needs whole."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) == ndim:
         return sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None))
     return sharding

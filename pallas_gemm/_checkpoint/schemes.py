@@ -68,7 +68,7 @@ def require_method(checkpoint: Checkpoint, methods: tuple[str, ...]) -> None:
 
 
 def undeclared(checkpoint: Checkpoint, prefix: str) -> list[Scheme]:
-    """For tensors that can mean one thing only. They are found beside modules of the scheme that a config names."""
+    """These tensors can mean one thing only. They are found beside modules of the scheme that a config names."""
     return [Scheme()]
 
 
@@ -78,7 +78,7 @@ def of_block_size(checkpoint: Checkpoint, prefix: str) -> list[Scheme]:
 
 
 def of_groups(checkpoint: Checkpoint, prefix: str) -> list[Scheme]:
-    """All that may apply, the likeliest first. A file does not say of which class a module was."""
+    """Returns all schemes that may apply, the likeliest first. A file does not say of which class a module was."""
     config = checkpoint.quantization_config
     if "global_quant_config" in config:
         return _of_quark(config, prefix)

@@ -60,7 +60,7 @@ class Tensor:
         return dataclasses.replace(self, shape=shape)
 
     def as_bytes(self) -> "Tensor":
-        """With the bytes of each row on the last axis, or with one axis if a row ends inside a byte."""
+        """Puts the bytes of each row on the last axis, or all on one axis if a row ends inside a byte."""
         row, rest = divmod(self.nbytes, math.prod(self.shape[:-1]) or 1)
         return dataclasses.replace(self, dtype_code="U8", shape=(self.nbytes,) if rest else (*self.shape[:-1], row))
 

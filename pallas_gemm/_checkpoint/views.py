@@ -32,7 +32,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def fetch(view: View, box: Box | None = None) -> np.ndarray:
-    """All at once, so only for what is small."""
+    """Reads all at once, so it is only for what is small."""
     box = whole(view.shape) if box is None else box
     if isinstance(view, Relaid):
         return view.tile(box)

@@ -113,9 +113,3 @@ def require_shape(name: str, value: Any, allowed: Sequence[tuple[int, ...]], mea
     if value.shape not in allowed:
         shapes = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ValueError(f"{name}: got shape {value.shape}, expected {shapes}, {meaning}")
-
-
-def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
-    fits = all(size in (1, full) for size, full in zip(shape[::-1], target[::-1], strict=False))
-    if len(shape) > len(target) or not fits:
-        raise ValueError(f"{name}: got shape {shape}, expected one that broadcasts to {target}")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -86,9 +87,13 @@ class Problem(Settings):
         return self.n // 2 if self.gating else self.n
 
     @property
+    def rows_per_group(self) -> float:
+        """Without groups, these are the rows of a batch entry."""
+        return self.m / (self.groups or 1)
+
+    @property
     def mean_rows(self) -> int:
-        """A mean group has this many rows. Without groups, they are those of a batch entry."""
-        return max(-(-self.m // (self.groups or 1)), 1)
+        return max(math.ceil(self.rows_per_group), 1)
 
     @functools.cached_property
     def outputs(self) -> tuple[Output, ...]:
@@ -181,6 +186,11 @@ def gate_and_up(parts: Sequence[Any], gating: Gating | None) -> Sequence[Any]:
         return parts
     [array], half = parts, parts[0].shape[-1] // 2
     return (array[..., 0::2], array[..., 1::2]) if gating == "interleaved" else (array[..., :half], array[..., half:])
+
+
+def indices(kind: OperandKind, m: int, n: int) -> jax.Array:
+    """Returns what `pg.ROW` or `pg.COLUMN` stands for."""
+    return jnp.arange(m, dtype=jnp.int32)[:, None] if kind == "row" else jnp.arange(n, dtype=jnp.int32)[None]
 
 
 def filled(problem: Problem, arrays: Arrays) -> jax.Array:

@@ -75,10 +75,10 @@ class Schedule:
     tile_n: int  # In columns of the result.
     row_step: int
     column_alignment: int  # A plane's first tile starts at a multiple of this.
-    cluster_m: int
-    cluster_n: int
+    cluster_m: int = 1
+    cluster_n: int = 1
     panel_m: int
-    sort_groups: bool
+    sort_groups: bool = False
     fills: bool
 
     @functools.cached_property

@@ -35,29 +35,16 @@ def _device_key(device: Device) -> str:
 
 def _problem_key(problem: Problem) -> str:
     """All that bears on the choice of a config. A bias or an activation does not, but an epilogue's operands do."""
-    fields = {
-        "batch": problem.batch,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "experts": problem.experts,
-        "groups": problem.groups,
-        "x": (problem.x_format or problem.x_dtype).name,
-        "w": problem.w_type,
-        "zeros": problem.w_has_zeros,
-        "out": problem.out_dtype.name,
-        "precision": problem.precision,
-        "transpose_rhs": problem.transpose_rhs,
-        "transpose_out": problem.transpose_out,
-        "planes": problem.plane_splits,
-        "gated": problem.gating is not None,
-        "operands": len(problem.operand_kinds),
-    }
+    fields = {name: getattr(problem, name) for name in ("batch", "m", "n", "k", "experts", "groups")}
+    fields |= {"x": (problem.x_format or problem.x_dtype).name, "w": problem.w_type, "zeros": problem.w_has_zeros}
+    fields |= {"out": problem.out_dtype.name, "precision": problem.precision}
+    fields |= {"transpose_rhs": problem.transpose_rhs, "transpose_out": problem.transpose_out}
+    fields |= {"planes": problem.plane_splits, "gated": bool(problem.gating), "operands": len(problem.operand_kinds)}
     return " ".join(f"{name}={value}" for name, value in fields.items() if value)
 
 
 def _config(entry: Json) -> Config | str:
-    """Its config, or why this release can make none of it."""
+    """Returns the entry's config, or why this release can make none of it."""
     try:
         config = {kind.backend: kind for kind in Config.__subclasses__()}[entry["backend"]](**entry["config"])
         hash(config)

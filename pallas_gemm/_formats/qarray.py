@@ -48,10 +48,8 @@ class QArray:
         format_named("format", self.format)
         if self.zeros is None:  # Given a None in their place, Orbax would drop stored zeros in silence.
             del self.__dict__["zeros"]
-        leaves = [getattr(self, field) for field in _LEAVES]
-        if any(isinstance(leaf, _PLACEMENTS) for leaf in leaves) and all(
-            leaf is None or isinstance(leaf, _PLACEMENTS) for leaf in leaves
-        ):
+        leaves = [leaf for field in _LEAVES if (leaf := getattr(self, field)) is not None]
+        if leaves and all(isinstance(leaf, _PLACEMENTS) for leaf in leaves):
             return
         for field in ("scales", "global_scale"):
             object.__setattr__(self, field, _as_jax_keeps_it(getattr(self, field)))
@@ -173,7 +171,7 @@ def map_leaves(q: Any, of_values: Callable[[Any], Any], of_side: Callable[[Side,
 
 
 def by_row(q: QArray, place: Callable[[Callable[[Any], Any], Any], Any]) -> QArray:
-    """With a row in every side array for each row of values. `place(repeat, leaf)` calls `repeat(leaf)`."""
+    """Gives every side array a row for each row of values. `place(repeat, leaf)` calls `repeat(leaf)`."""
     format = FORMATS[q.format]
 
     def repeat(side: Side, leaf: Any) -> Any:
@@ -213,14 +211,18 @@ def check_side(field: str, leaf: Any, shape: tuple[int, ...], format: Format, pr
         raise ValueError(f"{name}: got a value, expected None, as {format.name!r} has no {field.replace('_', ' ')}")
     _require_dtype(name, leaf, side.dtypes, format)
     if not side.per_block:
-        given, target = leaf.shape, (*shape[:-1], 1)
-        if len(given) > len(target) or any(a not in (1, b) for a, b in zip(given[::-1], target[::-1], strict=False)):
-            raise ValueError(f"{name}: got shape {given}, expected one that broadcasts to {target}")
+        require_broadcast(name, leaf.shape, (*shape[:-1], 1))
     elif leaf.shape != format.scales_shape(shape):
         raise ValueError(
             f"{name}: got shape {leaf.shape}, expected {format.scales_shape(shape)}, one for each"
             f" {format.block_rows} x {format.block_k or 'K'} block of {format.name!r} with shape {shape}"
         )
+
+
+def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    fits = all(size in (1, full) for size, full in zip(shape[::-1], target[::-1], strict=False))
+    if len(shape) > len(target) or not fits:
+        raise ValueError(f"{name}: got shape {shape}, expected one that broadcasts to {target}")
 
 
 def _check_zero_points(zeros: Any) -> None:

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, ManualAxisType
 
 
 def spec_of(aval: Any) -> tuple[Any, ...]:
-    """One entry for each axis."""
+    """Returns the partition spec, with one entry for each axis."""
     spec = aval.sharding.spec.partitions
     return (*spec, *[None] * (aval.ndim - len(spec)))
 
@@ -61,7 +61,7 @@ def _refuse(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
 
 
 def gathered(array: Any, axis: int | None = None) -> Any:
-    """With no explicit mesh axis on `axis`, or on any if that is None."""
+    """Leaves no explicit mesh axis on `axis`, or on any if that is None."""
     if not isinstance(array, jax.Array) or (aval := jax.typeof(array)).sharding.mesh.empty:
         return array
     spec = [None if axis is None or index == axis % aval.ndim else names for index, names in enumerate(spec_of(aval))]

@@ -24,15 +24,13 @@ from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._primitives import array_types, unfused
-from pallas_gemm._primitives.contraction import Contraction
-from pallas_gemm._primitives.operation import define
-from pallas_gemm._primitives.product import Product
-from pallas_gemm._primitives.product_form import leading_rank, zero_fill
+from pallas_gemm._primitives.operation import Contraction, define
+from pallas_gemm._primitives.product import Product, leading_rank, zero_fill
 from pallas_gemm._primitives.weight_gradient import Factors, OuterSum
 
 
 def _settings(source: Contraction, dtype: np.dtype, out_dtype: np.dtype) -> dict[str, Any]:
-    """For an operation on factors of `dtype` in the derivative of `source`."""
+    """Returns the settings of an operation on factors of `dtype` in the derivative of `source`."""
     # Without a precision, float32 is where bfloat16 and float16 meet, and must lose nothing.
     precision = source.precision or (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
     shared = {name: getattr(source, name) for name in ("device", "backend", "traced_groups")}

@@ -62,7 +62,7 @@ class Folding:
         return any(size != 1 and weights == 1 for size, weights in zip(array.shape, self.weights_lead, strict=False))
 
     def entries(self, array: jax.Array) -> jax.Array:
-        """With one leading axis of `own * shared` entries, where those that share weights are neighbours."""
+        """Makes one leading axis of `own * shared` entries, where those that share weights are neighbours."""
         rest = array.shape[len(self.lead) :]
         array = jnp.broadcast_to(array, (*self.lead, *rest))
         return array.transpose(*self._order, *range(len(self.lead), array.ndim)).reshape(math.prod(self.lead), *rest)

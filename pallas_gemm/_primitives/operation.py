@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType
@@ -55,16 +56,29 @@ class Operation:
         """What `checkify` reports. A check in the caller's program would be an effect, which slows every dispatch."""
 
     def batched(self) -> Self:
-        """For arrays with one more leading axis."""
+        """Returns the operation for arrays with one more leading axis."""
         return self
 
     def for_running(self) -> Self:
-        """Without what only transformations need, so that equal calls compile once."""
+        """Drops what only transformations need, so that equal calls compile once."""
         return self
 
     def uncut(self) -> Self:
-        """For automatic axes that the partitioner cannot cut for us. XLA would gather the operands of a kernel."""
+        """Adapts it to automatic axes that the partitioner cannot cut. XLA would gather a kernel's operands."""
         return dataclasses.replace(self, backend="xla")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contraction(Operation):
+    """What the product and the weight gradient share."""
+
+    out_dtype: np.dtype
+    precision: Any
+    traced_groups: bool = False  # Concrete ones have been checked already.
+
+    def uncut(self) -> Self:
+        """XLA's loop over groups would gather its operands too, so the backend stays."""
+        return self
 
 
 def define(name: str, jvp: Rule | None = None, transpose: Rule | None = None) -> Callable[[Operation, Any], Any]:

@@ -10,11 +10,10 @@ from jax import lax
 
 from pallas_gemm._core import grouping
 from pallas_gemm._core.grouping import SKIPPED, Groups
-from pallas_gemm._core.problem import Arrays, OperandKind
+from pallas_gemm._core.problem import Arrays, OperandKind, Settings, indices
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.folding import leading_shape, over_leading_axes
-from pallas_gemm._primitives.product_form import ProductForm, indices
 
 
 def _for_each_row(function: Callable[..., jax.Array], like: Any, columns: int, *args: Any) -> jax.Array:
@@ -51,7 +50,7 @@ def gate_and_up(parts: Sequence[jax.Array], gating: Gating | None) -> Sequence[j
 
 
 def finish(
-    product: ProductForm,
+    product: Settings,
     sums: Sequence[Any],
     arrays: Arrays,
     epilogue: Callable[..., Any],

@@ -38,11 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_as_table(results, with_xla=False))
     wrong = [result for result in results if not result.is_right]
     for result in wrong:
-        print(
-            f"wrong result: {result.case} has an error of {result.errors[OURS]:.1e},"
-            f" and the limit is {ERROR_LIMIT:.0e}",
-            file=sys.stderr,
-        )
+        error = f"an error of {result.errors[OURS]:.1e}, and the limit is {ERROR_LIMIT:.0e}"
+        print(f"wrong result: {result.case} has {error}", file=sys.stderr)
     return 1 if wrong else 0
 
 

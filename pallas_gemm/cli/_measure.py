@@ -38,7 +38,7 @@ class Measurement:
         return self.case.flops / self.microseconds[OURS] / 1e6
 
     def speedup_over(self, peer: str) -> float | None:
-        """None if the peer did not run, or gave a wrong result."""
+        """Returns None if the peer did not run, or gave a wrong result."""
         if peer not in self.errors or self.errors[peer] > _cases.ERROR_LIMIT:
             return None
         return self.microseconds[peer] / self.microseconds[OURS]

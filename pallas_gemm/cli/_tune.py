@@ -80,9 +80,8 @@ def main(arguments: argparse.Namespace) -> int:
             answer = _cases.float32_answer(inputs)
             for layout in layouts:
                 laid_out = inputs if layout == "NK" else inputs._replace(w=inputs.w.mT)
-                rows.append(
-                    _tuned_row(Search(laid_out, answer, layout == "NK", current_device()), arguments.candidates)
-                )
+                search = Search(laid_out, answer, layout == "NK", current_device())
+                rows.append(_tuned_row(search, arguments.candidates))
     except tuning_cache.UnreadableCacheError as error:
         advice = "It is left as it is; move it away, or set PALLAS_GEMM_TUNING_FILE"
         print(f"the tuning cache {tuning_cache.path()} {error}. {advice}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Passes a product to the handler. ffi/call.h is the other side."""
 
+import dataclasses
 import enum
 from collections.abc import Iterator
 from typing import Any
@@ -48,23 +49,13 @@ def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfi
     formats = filter(None, [problem.x_format, *[problem.w_format] * len(arrays.w)])
     blocks = [size.bit_length() - 1 for format in formats for size in (format.block_rows, format.k_unit)]
     code = [(library.operations.index(name), *rest) for name, *rest in assemble(problem).instructions]
-    integers = {
-        "roles": roles,
-        "blocks": blocks,
-        "plane_splits": problem.plane_splits,
-        "k": problem.k,
-        "experts": problem.experts,
-        "groups": problem.groups or 0,
-        "size_cap": grouping.size_cap(problem.m),
-        "gating": _GATINGS.index(problem.gating),
-        "tile_m": config.tile_m,
-        "tile_k": config.tile_k,
-        "warps": config.warps,
-    }
+    integers = {"roles": roles, "blocks": blocks, "k": problem.k, "experts": problem.experts}
+    integers |= {"groups": problem.groups or 0, "size_cap": grouping.size_cap(problem.m)}
+    integers |= {"plane_splits": problem.plane_splits, "gating": _GATINGS.index(problem.gating)}
     return jax.ffi.ffi_call(library.target, problem.out)(
         *arguments,
         code=np.array(code, np.uint32).reshape(-1),
         transpose_rhs=problem.transpose_rhs,
         transpose_out=problem.transpose_out,
-        **{name: np.int32(value) for name, value in integers.items()},
+        **{name: np.int32(value) for name, value in (integers | dataclasses.asdict(config)).items()},
     )

@@ -23,7 +23,7 @@ def _host_compiler() -> list[str] | None:
 
 
 def _nvcc_paths() -> list[pathlib.Path]:
-    """Best first. Pip's comes late, because its parts are separate packages whose versions may not match."""
+    """The best comes first. Pip's is late, because its parts are separate packages whose versions may differ."""
     if named := os.environ.get("CUDACXX"):
         names = [named]
     else:

@@ -1,7 +1,6 @@
 """Which CUDA-core kernel takes a product, the limits of its config, and the default. See also ffi/layout.h."""
 
 import dataclasses
-import itertools
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.ffi.assembler import Source, assemble
@@ -82,8 +81,7 @@ def _for_strips(problem: Problem, device: Device) -> FfiConfig:
 
 def _for_tiles(problem: Problem, device: Device) -> FfiConfig:
     # A block takes its groups one after another, so it should meet few.
-    mean_rows = problem.m / (problem.groups or 1)
-    is_short = problem.k <= _LONGEST_RESIDENT_K
+    mean_rows, is_short = problem.rows_per_group, problem.k <= _LONGEST_RESIDENT_K
     tile_m = 128 if is_short else 64
     while tile_m > _ROWS_PER_WARP and (tile_m >= 8 * mean_rows or _blocks(problem, tile_m) < 2 * device.cores):
         tile_m //= 2
@@ -102,8 +100,5 @@ def _for_tiles(problem: Problem, device: Device) -> FfiConfig:
 def candidate_configs(problem: Problem, device: Device) -> list[FfiConfig]:
     default = default_config(problem, device)
     heights = (ceil_div(default.tile_m, 2), default.tile_m, 2 * default.tile_m)
-    varied = (
-        dataclasses.replace(default, tile_m=tile_m, warps=warps)
-        for tile_m, warps in itertools.product(heights, (2, 4, 8))
-    )
+    varied = (dataclasses.replace(default, tile_m=rows, warps=warps) for rows in heights for warps in (2, 4, 8))
     return [config for config in dict.fromkeys([default, *varied]) if config_fault(problem, config, device) is None]

@@ -7,13 +7,7 @@ import jax
 from pallas_gemm._backends.operands import allows_tf32, why_no_decoder, why_too_long
 from pallas_gemm._backends.triton.decoders import DECODERS
 from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config
-from pallas_gemm._backends.triton.plan import (
-    Plan,
-    instruction_dtype,
-    most_blocks,
-    multiplies_on_cuda_cores,
-    rows_per_expert,
-)
+from pallas_gemm._backends.triton.plan import Plan, most_blocks, multiplies_on_cuda_cores
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
@@ -53,8 +47,7 @@ def why_slow(problem: Problem, device: Device) -> str | None:
     """Measured on Hopper; see docs/amd.md."""
     if device.platform != "cuda":
         return None
-    is_exact = multiplies_on_cuda_cores(problem.precision, instruction_dtype(problem, device), device)
-    if is_exact and rows_per_expert(problem) > _MOST_EXACT_ROWS:
+    if multiplies_on_cuda_cores(problem, device) and problem.rows_per_group > _MOST_EXACT_ROWS:
         return _CUBLAS_IS_FASTER
     if problem.groups is None and problem.w_dtype.itemsize > 1:
         return "cuBLAS is faster at dense products of plain weights"
@@ -79,8 +72,7 @@ def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | Non
         return reason
     if 1 in (problem.dtype.itemsize, problem.out_dtype.itemsize):
         return "its gradients take and give bfloat16, float16 or float32, and not float8"
-    is_exact = multiplies_on_cuda_cores(problem.precision, problem.dtype, device)
-    if is_exact and problem.m > _MOST_EXACT_ROWS * problem.groups:
+    if multiplies_on_cuda_cores(problem, device) and problem.m > _MOST_EXACT_ROWS * problem.groups:
         return _CUBLAS_IS_FASTER
     config = gradient_config(problem, device)
     tiles = problem.experts * ceil_div(problem.p, config.tile_m) * ceil_div(problem.q, config.tile_n)

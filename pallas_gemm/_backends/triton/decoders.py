@@ -89,6 +89,6 @@ DECODERS = {
 
 
 def cut_to_bfloat16(values: jax.Array) -> jax.Array:
-    """For float32 that needs no rounding, for which gfx942 has no instruction."""
+    """Narrows float32 that needs no rounding. gfx942 has no instruction that rounds."""
     bits = lax.bitcast_convert_type(values, jnp.uint32) >> 16
     return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)

@@ -10,7 +10,6 @@ from pallas_gemm._backends.triton.plan import (
     Plan,
     instruction_dtype,
     multiplies_on_cuda_cores,
-    rows_per_expert,
     uses_mma_sync,
 )
 from pallas_gemm._core.device import Device
@@ -32,7 +31,7 @@ def _largest_config(problem: Problem, device: Device) -> TritonConfig:
     square = TritonConfig(tile_k=64, warps=8, stages=2 if device.platform == "rocm" else 4)
     # Rows that are not whole units of 16 bytes are loaded in pieces, each with an address in registers.
     is_ragged = problem.k % 8 or (not problem.transpose_rhs and problem.out_n % 8)
-    if multiplies_on_cuda_cores(problem.precision, dtype, device):
+    if multiplies_on_cuda_cores(problem, device):
         if 1 in (problem.x_dtype.itemsize, problem.w_dtype.itemsize):
             return dataclasses.replace(square, tile_m=64, tile_n=64, tile_k=32, stages=3)
         return dataclasses.replace(square, tile_n=64, tile_k=16, warps=8 if is_ragged else 4, stages=3)
@@ -50,7 +49,7 @@ def _largest_config(problem: Problem, device: Device) -> TritonConfig:
 
 
 def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int, int]:
-    rows = rows_per_expert(problem)
+    rows = problem.rows_per_group
     # Groups are uneven, so their tiles have room for more than the mean.
     height = _covering(min(1.5 * rows, problem.m), 16, largest.tile_m if rows >= 512 else min(largest.tile_m, 128))
     width = _covering(problem.n, 32, largest.tile_n if height == 128 else min(largest.tile_n, 128))
@@ -72,8 +71,7 @@ def default_config(problem: Problem, device: Device) -> TritonConfig:
     largest = _largest_config(problem, device)
     tile_m, tile_n = _tile(problem, device, largest)
     # Few rows do little work in a step, so their steps are longer.
-    is_on_cuda_cores = multiplies_on_cuda_cores(problem.precision, instruction_dtype(problem, device), device)
-    deepest = largest.tile_k * (2 if tile_m <= 32 and not is_on_cuda_cores else 1)
+    deepest = largest.tile_k * (2 if tile_m <= 32 and not multiplies_on_cuda_cores(problem, device) else 1)
     tile_k = min(_covering(problem.k, 32, FP8_TERMS), deepest)
     config = dataclasses.replace(largest, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k)
     if tile_m * tile_n < largest.tile_m * largest.tile_n:
@@ -102,7 +100,7 @@ def candidate_configs(problem: Problem, device: Device) -> list[TritonConfig]:
 
 
 def gradient_config(problem: WeightGradient, device: Device) -> TritonConfig:
-    is_on_cuda_cores = multiplies_on_cuda_cores(problem.precision, problem.dtype, device)
+    is_on_cuda_cores = multiplies_on_cuda_cores(problem, device)
     tile_m, tile_n = _covering(problem.p, 16, 128), _covering(problem.q, 16, 64 if is_on_cuda_cores else 128)
     if device.platform == "rocm":
         return TritonConfig(tile_m=tile_m, tile_n=tile_n, tile_k=32, stages=2)

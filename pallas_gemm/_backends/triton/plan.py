@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +10,10 @@ from pallas_gemm._backends import refusal
 from pallas_gemm._backends.operands import allows_tf32, fp8_meets_fp8
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core.problem import Problem, WeightGradient
 from pallas_gemm._core.schedule import Schedule
 from pallas_gemm._formats import E4M3, UINT8, ZEROS
+from pallas_gemm._formats.encodings import FP8
 from pallas_gemm.configs import TritonConfig
 
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
@@ -21,13 +21,9 @@ FNUZ = np.dtype(jnp.float8_e4m3fnuz)
 _SIZES = (16, 32, 64, 128, 256)
 
 
-def multiplies_on_cuda_cores(precision: Any, dtype: np.dtype, device: Device) -> bool:
-    """NVIDIA has no matrix instruction for exact float32."""
-    return device.platform == "cuda" and dtype.itemsize == 4 and not allows_tf32(precision)
-
-
-def rows_per_expert(problem: Problem) -> float:
-    return problem.m / (problem.groups or 1)
+def multiplies_on_cuda_cores(problem: Problem | WeightGradient, device: Device) -> bool:
+    """NVIDIA has no matrix instruction for exact float32. Only a problem in float32 has a precision."""
+    return device.platform == "cuda" and not allows_tf32(problem.precision)
 
 
 def has_standard_fp8(device: Device) -> bool:
@@ -73,10 +69,7 @@ class Plan:
             tile_n=self.out_columns,
             row_step=self.config.tile_m,
             column_alignment=16,
-            cluster_m=1,
-            cluster_n=1,
             panel_m=min(self.config.panel_m, -(-self.problem.m // self.config.tile_m)),
-            sort_groups=False,
             fills=fills,
         )
 

@@ -14,7 +14,7 @@ type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
-    """For experts that take equal shares of the rows in turn."""
+    """The experts take equal shares of the rows in turn."""
     left, right = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
     return dot("emp,emq->epq", left, right, problem.precision, device).astype(problem.out_dtype)
 
