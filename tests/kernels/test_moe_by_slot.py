@@ -102,18 +102,34 @@ class BySlotTest(ProductTest):
         expected = by_loops(x, *plain, ids, weights, lambda s: oracle.swiglu(s[0::2], s[1::2], **clamp), **biases)
         assert_near(result, expected, 2 * ROUNDED_TWICE)
 
-    @parameterized.product(format=[each for each in FORMATS if each != "fp8_128x128"], dtype=[BF16, F16])
-    def test_quantize_rounds_as_pg_quantize_does(self, format, dtype):
+    @parameterized.product(
+        [{"dtype": BF16, "w_dtype": BF16}, {"dtype": F16, "w_dtype": F16}, {"dtype": BF16, "w_dtype": jnp.float8_e5m2}],
+        format=[each for each in FORMATS if each != "fp8_128x128"],
+    )
+    def test_quantize_rounds_as_pg_quantize_does(self, format, dtype, w_dtype):
         """The weights pass the first product's input on, times a power of two for each column."""
         k = 168 if format == "fp8_1x128" else 256
         x = self.random(3, k, dtype=dtype) * (2.0 ** self.rng.integers(-3, 3, (3, k))).astype(dtype)
         x[1, :128], x[2, 5] = 0, np.inf
         factors, same = (2.0 ** self.rng.integers(-2, 2, k)).astype(dtype), np.eye(k, dtype=dtype)[None]
         choices = np.zeros((3, 1), np.int32), np.ones((3, 1), F32)
-        result = self.moe(x, same * factors, same, *choices, activation=None, quantize=format, transpose_rhs=True)
+        stored = (same * factors).astype(w_dtype), same.astype(w_dtype)
+        result = self.moe(x, *stored, *choices, activation=None, quantize=format, transpose_rhs=True)
         expected = round_trip(round_trip(x[:2], format, dtype) * factors, format, dtype)
         np.testing.assert_array_equal(result[:2].astype(F32), expected.astype(F32))
         self.assertTrue(np.isnan(result[2]).all())
+
+    @parameterized.parameters(("fp8_128x128", 136), ("fp8_1x128", 64), ("int8_1xK", 40))
+    def test_slots_of_one_expert_share_its_weights(self, kind, width):
+        x, w_in, w_out, ids, weights = few(lead=(7,), top_k=5, hidden=144, width=width)
+        x = x * (2.0 ** np.arange(-40, 30, 10))[:, None].astype(BF16)  # float16 could not hold these.
+        ids[:] = -1
+        ids.flat[[0, 1, 7, 31, 33]], ids.flat[[12, 34]], ids.flat[[18, 21, 27]] = 2, 0, 3
+        stored = [random_qarray(self.rng, w.mT.shape, kind) for w in (w_in, w_out)]
+        activation = pg.Epilogue(jnp.subtract, gated="halves")
+        result = self.moe(x, *stored, ids, weights, activation=activation, transpose_rhs=True)
+        expected = by_loops(x, *(dequantized(w).mT for w in stored), ids, weights, lambda s: s[:width] - s[width:])
+        assert_near(list(result), list(expected), ROUNDED_TWICE)
 
     def test_fp8_weights_and_activations(self):
         x, w_in, w_out, ids, weights = few(hidden=384, width=128)

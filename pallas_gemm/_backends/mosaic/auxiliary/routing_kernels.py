@@ -62,7 +62,7 @@ def sort_slots(ids: jax.Array, *, experts: int, device: Device) -> list[jax.Arra
                 for slot, value in zip(own, loaded, strict=True):
                     # Read as unsigned, a negative id is too large as well.
                     key = _either(slot < slots, Int(arith.minui(value, Int.of(experts).value)), experts + 1)
-                    is_mine = Int(arith.cmpi(arith.CmpIPredicate.eq, key.value, expert.value))
+                    is_mine = key.equals(expert)
                     state = [*visit(slot, key < expert, is_mine, *state)]
                 return [each.value for each in state]
 

@@ -4,7 +4,7 @@ It is all PTX, and has no twin for the interpreter.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -89,20 +89,63 @@ def _nearest(numbers: Sequence[Register], encoding: Encoding) -> list[Register]:
     return list(map(nearest, numbers))
 
 
-def _round_trip(numbers: list[Register], format: Format, amax_of_row: Register | None) -> list[Register]:
-    """Quantizes and dequantizes a thread's unit, whose neighbours hold the rest of its block."""
-    largest, factors = format.encoding.largest, []
+def _quantized(
+    numbers: list[Register], format: Format, amax_of_row: Register | None
+) -> tuple[list[Register], list[Register]]:
+    """The values of a thread's unit, whose neighbours hold the rest of its block, and the scales that they take."""
+    largest, global_scales = format.encoding.largest, []
     if format.has_global_scale:
-        factors.append(float_scale(amax_of_row, FP8.largest * largest))
-        numbers = divided(numbers, factors[0])
+        global_scales.append(float_scale(amax_of_row, FP8.largest * largest))
+        numbers = divided(numbers, global_scales[0])
     of_block = amax(numbers, format.block_k // _UNIT) if format.block_k else amax_of_row
     scale = (_power_of_two_scale if format.scale_dtype == E8M0 else float_scale)(of_block, largest)
     if format.scale_dtype == FP8.dtype:
         scale = _nearest([ptx.float_instruction("max.NaN", scale, _float(SMALLEST_E4M3))] * 4, FP8)[0]
-    numbers = _nearest(divided(numbers, scale), format.encoding)
-    for factor in (scale, *factors):
+    return _nearest(divided(numbers, scale), format.encoding), [scale, *global_scales]
+
+
+def _packed(numbers: Sequence[Register], factors: Sequence[Register], kind: str) -> list[Int]:
+    """Their products with the factors, as pairs of 16 bits."""
+    for factor in factors:
         numbers = [ptx.float_instruction("mul.rn", number, factor) for number in numbers]
-    return numbers
+    return [Int(ptx.cvt_pair(kind, *pair)) for pair in itertools.batched(numbers, 2)]
+
+
+def _units(
+    x: Ref, memory: MemRef, row: Int, format: Format | None, threads: int, depth: int
+) -> Iterator[tuple[Int, list[Register], list[Register]]]:
+    """Deals `depth` elements of a row to the threads, as (first k, values, scales). Zeros stand in past its end."""
+    k, thread = x.shape[-1], ptx.thread_in_cta()
+
+    def load(own: Int, count: int) -> list[tuple[Int, list[Register]]]:
+        starts = [(own + turn * count) * _UNIT for turn in range(ceil_div(depth, count * _UNIT))]
+        loaded = [
+            ptx.ld_global_v4(ptx.global_address(memory, row.widened() * k + at.widened()), at < k) for at in starts
+        ]
+        widened = [[number for word in words for number in floats(word, x.dtype)] for words in loaded]
+        return list(zip(starts, widened, strict=True))
+
+    of_row = None
+    if format and (format.has_global_scale or not format.block_k):  # Each warp reads it all, which spares a barrier.
+        of_row = amax([number for _, numbers in load(thread % LANES, LANES) for number in numbers], LANES)
+    for start, numbers in load(thread, threads):
+        yield start, *(_quantized(numbers, format, of_row) if format else (numbers, []))
+
+
+def in_float16(
+    x: Ref, memory: MemRef, row: Int, format: Format | None, depth: int
+) -> Iterator[tuple[Int, list[Int], Register]]:
+    """A warpgroup's units of a row, rounded to `format`: (first k, pairs of float16, the scale of 128 elements)."""
+    for start, numbers, scales in _units(x, memory, row, format, 128, depth):
+        if format and (format.block_k or 128) % 128 == 0:
+            yield start, _packed(numbers, [], "f16"), scales[0]
+            continue
+        if format:
+            words = _packed(numbers, scales, ptx.type_name(x.dtype))
+            numbers = [number for word in words for number in floats(word, x.dtype)]
+        # The largest moves to 2^14, which keeps every bit of a bfloat16 that is up to 2^31 times smaller.
+        exponent = (Int.bits_of(amax(numbers, 128 // _UNIT)) & _EXPONENT).at_least(15 * 2**23) - 14 * 2**23
+        yield start, _packed(numbers, [(Int.of(254 * 2**23) - exponent).as_float()], "f16"), exponent.as_float()
 
 
 def round_row(source: Ref, target: Ref, row: Scalar, format: Format, warpgroups: int) -> None:
@@ -110,25 +153,12 @@ def round_row(source: Ref, target: Ref, row: Scalar, format: Format, warpgroups:
 
     The CTA may read them at once. Other CTAs that need the row write the same bits, so it does not wait for those.
     """
-    k, dtype, threads = source.shape[-1], source.dtype, 128 * warpgroups
+    k = source.shape[-1]
 
-    def emit(_: Lowering, source: MemRef, target: MemRef, row: Lowered) -> None:
-        first, thread = Int.of(row).widened() * k, ptx.thread_in_cta()
-
-        def units(own: Int, count: int) -> list[tuple[Int, list[Register]]]:
-            """The row, dealt to `count` threads. Zeros stand in past its end."""
-            columns = [(own + turn * count) * _UNIT for turn in range(ceil_div(k, count * _UNIT))]
-            loaded = [ptx.ld_global_v4(ptx.global_address(source, first + at.widened()), at < k) for at in columns]
-            widened = [[number for word in words for number in floats(word, dtype)] for words in loaded]
-            return list(zip(columns, widened, strict=True))
-
-        of_row = None
-        if format.has_global_scale or not format.block_k:  # Each warp reads it all, which spares a barrier.
-            of_row = amax([number for _, numbers in units(thread % LANES, LANES) for number in numbers], LANES)
-        for column, numbers in units(thread, threads):
-            pairs = itertools.batched(_round_trip(numbers, format, of_row), 2)
-            words = [Int(ptx.cvt_pair(ptx.type_name(dtype), *pair)) for pair in pairs]
-            ptx.st_global_v4(ptx.global_address(target, first + column.widened()), words, column < k)
+    def emit(_: Lowering, memory: MemRef, target: MemRef, row: Lowered) -> None:
+        for start, numbers, scales in _units(source, memory, Int.of(row), format, 128 * warpgroups, k):
+            address = ptx.global_address(target, Int.of(row).widened() * k + start.widened())
+            ptx.st_global_v4(address, _packed(numbers, scales, ptx.type_name(source.dtype)), start < k)
         ptx.bar_sync()
 
     native(emit, source, target, jnp.int32(row), writes=[target])

@@ -132,6 +132,10 @@ def st_shared(address: Int, value: Register, when: Predicate = None) -> None:
     asm(f"st.shared.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
 
 
+def st_shared_v4(address: Int, words: Sequence[Int], when: Predicate) -> None:
+    asm(f"st.shared.v4.b32 [$0], {vector(1, 4)};", address, *words, when=when)
+
+
 def stmatrix(address: Int, registers: Sequence[Register], transposed: bool) -> None:
     count = len(registers)
     asm(

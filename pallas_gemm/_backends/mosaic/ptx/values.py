@@ -82,6 +82,9 @@ class Int:
     def __ge__(self, other: "Int | int") -> "Int":
         return self._with(lambda a, b: arith.cmpi(arith.CmpIPredicate.sge, a, b), other)
 
+    def equals(self, other: "Int | int") -> "Int":
+        return self._with(lambda a, b: arith.cmpi(arith.CmpIPredicate.eq, a, b), other)
+
     def at_most(self, other: "Int | int") -> "Int":
         return self._with(arith.minsi, other)
 

@@ -29,12 +29,12 @@ class CtaScratch(NamedTuple):
 class Cta:
     """What a CTA does with a tile, wherever the tile comes from and its result goes."""
 
-    plan: Plan
+    mainloop: Mainloop
     device: Device
 
     @property
-    def mainloop(self) -> Mainloop:
-        return mainloop_for(self.plan)
+    def plan(self) -> Plan:
+        return self.mainloop.plan
 
     @property
     def threads(self) -> int:
@@ -46,7 +46,7 @@ class Cta:
 
     def declare(self, scratch: CtaScratch) -> None:
         """Call it before the kernel's first branch."""
-        accumulators.declare(self.mainloop.sums(scratch.twin).numbers.stop)
+        accumulators.declare(self.mainloop.registers(scratch.twin))
 
     def multiply(
         self,
@@ -65,7 +65,7 @@ class Cta:
 
 def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
     """`arrays` come from `operands.prepared`. It returns the problem's outputs."""
-    problem, cta = plan.problem, Cta(plan, device)
+    problem, cta = plan.problem, Cta(mainloop_for(plan), device)
 
     def body(refs: Arrays, outputs: list[Ref], scratch: CtaScratch) -> None:
         cta.declare(scratch)

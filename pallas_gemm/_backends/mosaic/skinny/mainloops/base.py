@@ -62,6 +62,10 @@ class Mainloop[S](abc.ABC):
     def run(self, work: Work, scratch: S) -> None:
         """Multiplies the tile and finishes it."""
 
+    def registers(self, twin: Ref) -> int:
+        """So many accumulators have names."""
+        return self.sums(twin).numbers.stop
+
     def remainder(self, refs: Arrays) -> float:
         """The sums lack this factor, which the epilogue makes up."""
         return 1.0

@@ -6,7 +6,7 @@ takes the slots of one token, and adds them up.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,10 @@ from pallas_gemm._backends.mosaic.ops.direct_store import DirectStore, Window
 from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
 from pallas_gemm._backends.mosaic.ops.slot_sums import SlotStore, SlotSums
 from pallas_gemm._backends.mosaic.skinny.kernel import Cta, CtaScratch
+from pallas_gemm._backends.mosaic.skinny.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
+from pallas_gemm._backends.mosaic.skinny.slots import heuristics, sharing
+from pallas_gemm._backends.mosaic.skinny.slots.resident import ResidentMainloop
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays, Slots
 from pallas_gemm._core.schedule import Tile, ceil_div, quotient
@@ -42,6 +45,11 @@ class _Product:
     slots: Slots
     cta: Cta
 
+    @classmethod
+    def of(cls, slots: Slots, plan: Plan, device: Device) -> Self:
+        rows = heuristics.resident_rows(slots)
+        return cls(slots, Cta(ResidentMainloop(plan, slots.x_rounding, rows) if rows else mainloop_for(plan), device))
+
     @property
     def plan(self) -> Plan:
         return self.cta.plan
@@ -60,17 +68,21 @@ class _Product:
     def has_expert(self, expert: jax.Array) -> jax.Array:
         return (expert >= 0) & (expert < self.plan.problem.experts)
 
-    def multiply(self, refs: Arrays, tile: Tile, x_row: Scalar, store: Store, scratch: _Scratch) -> None:
-        if self.slots.x_rounding and scratch.rounded is not None:
-            rounding.round_row(refs.x, scratch.rounded, x_row, self.slots.x_rounding, self.cta.threads)
+    def multiply(self, refs: Arrays, tile: Tile, x_rows: list[Scalar], store: Store, scratch: _Scratch) -> None:
+        cta = self.cta
+        if isinstance(cta.mainloop, ResidentMainloop):
+            cta = dataclasses.replace(cta, mainloop=dataclasses.replace(cta.mainloop, x_rows=x_rows))
+        elif self.slots.x_rounding and scratch.rounded is not None:
+            rounding.round_row(refs.x, scratch.rounded, x_rows[0], self.slots.x_rounding, cta.threads)
             refs = refs._replace(x=scratch.rounded)
-        self.cta.multiply(refs, tile, [store], DependentLaunch("off"), scratch.cta, x_batch=x_row)
+        cta.multiply(refs, tile, [store], DependentLaunch("off"), scratch.cta, x_batch=x_rows[0])
 
     def launch(self, body: Callable[..., None], inputs: tuple[Any, ...], rows: int, ranks: int, name: str) -> jax.Array:
         plan, x = self.plan, inputs[0].x
 
         def scratch() -> _Scratch:
-            rounded: Any = self.slots.x_rounding and jax.ShapeDtypeStruct(x.shape, x.dtype)
+            is_rounded_ahead = self.slots.x_rounding and not isinstance(self.cta.mainloop, ResidentMainloop)
+            rounded = cast(Ref, jax.ShapeDtypeStruct(x.shape, x.dtype)) if is_rounded_ahead else None
             sums = SlotSums.scratch(self.slots.top_k, plan.out_width) if self.slots.adds else None
             return _Scratch(self.cta.scratch(), rounded, sums)
 
@@ -89,20 +101,24 @@ class _Product:
 
 def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, device: Device) -> jax.Array:
     """From `x [tokens, 1, K]` to `[slots, 1, N]`. The row of a slot without an expert is not written."""
-    product, [output] = _Product(slots, Cta(plan, device)), plan.problem.outputs
+    product, [output] = _Product.of(slots, plan, device), plan.problem.outputs
     overlap = DependentLaunch(plan.config.dependent_launch)
 
     def body(inputs: tuple[Arrays, Ref], out: Ref, scratch: _Scratch) -> None:
         (refs, ids), (slot, strip) = inputs, product.place(plan.problem.batch)
         product.cta.declare(scratch.cta)
         overlap.start()
-        expert = current_lanes().load(ids, slot)
+        team = heuristics.resident_rows(slots)
+        expert, others = sharing.team_of(ids, slot, team) if team > 1 else (current_lanes().load(ids, slot), [])
 
         @pl.when(product.has_expert(expert))
         def _() -> None:
-            tile = product.tile(slot, expert, strip)
-            store = DirectStore(output, swapped_layout(plan.problem, refs), out, split_k.ROWS, plan.out_width)
-            product.multiply(refs, tile, quotient(slot, slots.top_k), store, scratch)
+            target = output, swapped_layout(plan.problem, refs), out, split_k.ROWS
+            store = sharing.TeamStore(*target, [slot, *others]) if others else DirectStore(*target, plan.out_width)
+            tokens = [jnp.where(each < 0, -1, quotient(each, slots.top_k)) for each in others]
+            product.multiply(
+                refs, product.tile(slot, expert, strip), [quotient(slot, slots.top_k), *tokens], store, scratch
+            )
 
         overlap.end()
 
@@ -113,7 +129,7 @@ def second_product(
     slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, weights: jax.Array, device: Device
 ) -> jax.Array:
     """From `x [slots, 1, K]` to `[tokens, 1, N]`, with the routing `weights [slots, 1, 1]`."""
-    product, [output], top_k = _Product(slots, Cta(plan, device)), plan.problem.outputs, slots.top_k
+    product, [output], top_k = _Product.of(slots, plan, device), plan.problem.outputs, slots.top_k
     turns = ceil_div(top_k, _LARGEST_CLUSTER)
     ranks, overlap = ceil_div(top_k, turns), DependentLaunch(plan.config.dependent_launch)
 
@@ -136,7 +152,7 @@ def second_product(
                 tile = product.tile(slot, expert, strip)
                 lax.cond(
                     product.has_expert(expert),
-                    lambda: product.multiply(refs, tile, slot, store, scratch),
+                    lambda: product.multiply(refs, tile, [slot], store, scratch),
                     store.write_zeros,
                 )
 
