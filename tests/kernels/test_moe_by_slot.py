@@ -11,7 +11,6 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._backends.mosaic.skinny.slots import heuristics
 from pallas_gemm.configs import SkinnyConfig
 from tests import oracle
@@ -34,7 +33,7 @@ class BySlotTest(ProductTest):
 
     def setUp(self):
         super().setUp()
-        self.enterContext(mock.patch.object(crossover, "why_sorting_is_faster", return_value=None))
+        self.enterContext(mock.patch.object(heuristics, "why_sorting_is_faster", return_value=None))
 
     def moe(self, *args, **options):
         arrays = {name: options.pop(name) for name in ("bias_in", "bias_out") if name in options}

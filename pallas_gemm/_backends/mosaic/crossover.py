@@ -1,13 +1,9 @@
 """Where a dense product passes from one kernel to the next. Measured on Hopper; see docs/performance.md."""
 
-from collections.abc import Sequence
-
 from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, Slots
+from pallas_gemm._core.problem import Problem
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._epilogue.program import IDENTITY
-
-_REPEATED_WEIGHTS = 16 * 2**20  # Reading so many again takes as long as the launches that sort, copy and add.
 
 
 def why_xla_is_faster(problem: Problem) -> str | None:
@@ -41,11 +37,3 @@ def _why_decoding_is_slower(problem: Problem, device: Device) -> str | None:
     if problem.x_dtype.itemsize == 1:
         return "it would dequantize x first"
     return None if problem.m <= 16 else f"{problem.m} rows are past its crossover"
-
-
-def why_sorting_is_faster(products: Sequence[Slots]) -> str | None:
-    """Without a sort an expert is read once for each of its slots. It counts on tokens that choose at random."""
-    slots, experts, tokens = products[0].problem.batch, products[0].problem.experts, products[0].tokens
-    distinct = experts * (1 - max(1 - products[0].top_k / experts, 0) ** tokens)
-    weights = sum(each.problem.n * each.problem.k for each in products)
-    return None if (slots - distinct) * weights <= _REPEATED_WEIGHTS else "many tokens share an expert"

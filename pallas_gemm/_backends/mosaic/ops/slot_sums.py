@@ -25,15 +25,14 @@ from pallas_gemm._compat.mosaic_lowering import Lowering, native
 from pallas_gemm._core.problem import Output
 from pallas_gemm._core.types import Ref, Scalar
 
-MOST_COLUMNS = 128  # A thread of one warpgroup adds each.
-
 
 class SlotSums(NamedTuple):
-    places: Ref  # [slots, columns]
+    places: Ref  # [slots, columns]. A thread of one warpgroup adds each column, so there are at most 128.
     landed: Barriers
 
     @classmethod
     def scratch(cls, slots: int, columns: int) -> "SlotSums":
+        assert columns <= 128
         return cls(shared_memory((slots, columns), jnp.float32), mbarriers(1))
 
     def store_total(self, ctas: int, output: Output, out: Ref, window: Window) -> None:

@@ -6,21 +6,21 @@ import jax
 import jax.numpy as jnp
 
 from pallas_gemm._backends import operands
-from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._backends.mosaic.skinny import backend as dense
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Arrays, Slots
 from pallas_gemm.configs import SkinnyConfig
 
-_MOST_SLOTS_OF_A_TOKEN = 64  # Their sum is unrolled.
+_MOST_TOP_K = 32  # Each has a row in shared memory.
+_MOST_SLOTS = 256  # A warp may read all their ids, and each slot has CTAs of its own, however small the experts.
 
 
 def why_sort(products: Sequence[Slots], device: Device) -> str | None:
     """Why the block should sort its tokens by expert instead, or None."""
     if device.simulated:
         return "its kernels have no twins for the interpreter"
-    if products[0].top_k > _MOST_SLOTS_OF_A_TOKEN:
-        return f"a token has more than {_MOST_SLOTS_OF_A_TOKEN} experts"
+    if products[0].problem.batch > _MOST_SLOTS or products[0].top_k > _MOST_TOP_K:
+        return "there are too many slots"
     for problem in (each.problem for each in products):
         if problem.x_dtype.itemsize != 2:
             return f"x is {problem.x_dtype}, and must be bfloat16 or float16"
@@ -28,7 +28,9 @@ def why_sort(products: Sequence[Slots], device: Device) -> str | None:
             return "the weights are empty"
         if reason := dense.why_not(problem, device):
             return reason
-    return crossover.why_sorting_is_faster(products)
+    from pallas_gemm._backends.mosaic.skinny.slots import heuristics
+
+    return heuristics.why_sorting_is_faster(products)
 
 
 def default_config(slots: Slots, device: Device) -> SkinnyConfig:

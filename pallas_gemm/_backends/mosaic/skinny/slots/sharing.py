@@ -19,8 +19,6 @@ from pallas_gemm._core.problem import Output
 from pallas_gemm._core.schedule import LANES
 from pallas_gemm._core.types import Ref, Scalar
 
-MOST_SLOTS = 256  # Every warp reads all their ids.
-
 
 def team_of(ids: Ref, slot: Scalar, size: int) -> tuple[jax.Array, list[jax.Array]]:
     """An expert's slots form teams in their order, and the first of each does the work.
