@@ -98,7 +98,7 @@ def by_slot_or(
             transpose_rhs=transpose_rhs,
             transpose_out=False,
             has_bias=layer.bias is not None,
-            gating=layer.epilogue and layer.epilogue.gated,
+            gating=layer.epilogue.gated if layer.epilogue else None,
         )
         return Slots(problem, math.prod(ids.shape[:-1]), format, adds)
 

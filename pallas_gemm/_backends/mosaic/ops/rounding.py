@@ -89,9 +89,7 @@ def _nearest(numbers: Sequence[Register], encoding: Encoding) -> list[Register]:
     return list(map(nearest, numbers))
 
 
-def _quantized(
-    numbers: list[Register], format: Format, amax_of_row: Register | None
-) -> tuple[list[Register], list[Register]]:
+def _quantized(numbers: list[Register], format: Format, amax_of_row: Register) -> tuple[list[Register], list[Register]]:
     """The values of a thread's unit, whose neighbours hold the rest of its block, and the scales that they take."""
     largest, global_scales = format.encoding.largest, []
     if format.has_global_scale:
@@ -125,7 +123,7 @@ def _units(
         widened = [[number for word in words for number in floats(word, x.dtype)] for words in loaded]
         return list(zip(starts, widened, strict=True))
 
-    of_row = None
+    of_row = _float(0.0)
     if format and (format.has_global_scale or not format.block_k):  # Each warp reads it all, which spares a barrier.
         of_row = amax([number for _, numbers in load(thread % LANES, LANES) for number in numbers], LANES)
     for start, numbers in load(thread, threads):

@@ -21,7 +21,7 @@ def arrivals_of(copies: int) -> int:
     return copies if interpreting() else 1
 
 
-def barrier_address(barriers: mgpu.BarrierRef, index: Lowered) -> Int:
+def barrier_address(barriers: mgpu.BarrierRef, index: Lowered | int) -> Int:
     return Int.of(barriers[Int.of(index).value])
 
 

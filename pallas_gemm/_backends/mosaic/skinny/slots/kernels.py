@@ -54,7 +54,7 @@ class _Product:
     def plan(self) -> Plan:
         return self.cta.plan
 
-    def place(self, neighbours: int) -> tuple[Scalar, Scalar]:
+    def place(self, neighbours: int) -> tuple[jax.Array, jax.Array]:
         """Which of the slots or tokens this cluster has, and its tile along N."""
         index = lax.axis_index(launch.CLUSTER_AXIS)
         strip = quotient(index, neighbours)

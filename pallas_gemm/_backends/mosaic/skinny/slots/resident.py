@@ -124,7 +124,9 @@ class ResidentMainloop(DecodingMainloop):
                         for half in (0, 8)
                         for bits in (of_x[0], of_x[-1])
                     ]
-                    ptx.add_scaled_accumulators(*(each.registers(across, 0, 8) for each in (totals, partial)), factors)
+                    ptx.add_scaled_accumulators(
+                        totals.registers(across, 0, 8), partial.registers(across, 0, 8), factors
+                    )
 
         native(emit, scales, scratch.w, scratch.x, index, slot)
 
