@@ -1,6 +1,6 @@
 """Times `pg.moe` beside PyTorch on the GPU at hand, and reads its temporary memory.
 
-python -m benchmarks.moe [models] [others] [training]
+python -m benchmarks.moe [models] [others] [few] [training]
 """
 
 import argparse
@@ -42,14 +42,23 @@ class Block:
         return " ".join(filter(None, (sizes, self.x_format, self.w_format)))
 
 
+_FP8: dict[str, Any] = {"w_format": "fp8_128x128", "x_format": "fp8_1x128"}
 MODELS = (Block(128, 8, 4096, 2048, 768), Block(128, 8, 32, 2048, 768, par=1.44), Block(8, 2, 4096, 4096, 14336))
 OTHERS = (
     Block(128, 8, 40960, 2048, 768),
-    Block(128, 8, 1, 2048, 768),
     Block(64, 6, 300, 2048, 1408),
     Block(512, 10, 2000, 2048, 512),
     Block(32, 4, 16, 2880, 2880, w_format="mxfp4"),
-    Block(128, 8, 4096, 2048, 768, w_format="fp8_128x128", x_format="fp8_1x128"),
+    Block(128, 8, 4096, 2048, 768, **_FP8),
+)
+FEW = (
+    *(Block(128, 8, tokens, 2048, 768) for tokens in (1, 4)),
+    Block(512, 10, 1, 2048, 512),
+    Block(8, 2, 1, 4096, 14336),
+    *(Block(128, 8, tokens, 2048, 768, **_FP8) for tokens in (8, 16)),
+    Block(64, 8, 1, 7168, 2048, **_FP8),
+    Block(32, 4, 1, 2880, 2880, w_format="mxfp4"),
+    Block(128, 8, 1, 2048, 768, w_format="int4_1x128"),
 )
 TRAINING = tuple(dataclasses.replace(block, backward=True) for block in MODELS if block.tokens > 1000)
 
@@ -189,7 +198,7 @@ def _report(name: str, blocks: Sequence[Block]) -> bool:
 
 
 def main() -> int:
-    suites = {"models": MODELS, "others": OTHERS, "training": TRAINING}
+    suites = {"models": MODELS, "others": OTHERS, "few": FEW, "training": TRAINING}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", choices=list(suites), help="default: all")
     arguments = parser.parse_args()

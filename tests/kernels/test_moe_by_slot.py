@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
+from jax.experimental import checkify
 
 import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.skinny.slots import heuristics
 from pallas_gemm.configs import SkinnyConfig
 from tests import oracle
-from tests.harness import BF16, F16, F32, ON_GPU, ProductTest
+from tests.harness import BF16, F16, F32, ON_GPU, ProductTest, emulator_for
 from tests.moe_oracle import assert_near, by_loops, densely, inputs, pulled_back
 from tests.quantized_oracle import FORMATS, KINDS, dequantized, random_qarray
 
@@ -169,6 +170,26 @@ class BySlotTest(ProductTest):
         args = few()
         assert_near(self.by_kernels(2, pg.moe, *args), by_loops(*args), ROUNDED_TWICE)
         self.assertEmpty(jax.make_jaxpr(pg.moe)(*args).effects)
+
+    def test_strict_modes_and_checkify(self):
+        x, w_in, w_out, ids, weights = args = few(lead=(1,), top_k=2)
+        stored = [pg.quantize(w.mT, "fp8_1x128") for w in (w_in, w_out)]
+        block = checkify.checkify(jax.checkpoint(functools.partial(pg.moe, transpose_rhs=True)))
+        with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            error, result = self.by_kernels(2, jax.jit(block), x, *stored, ids.astype(np.int64), weights.astype(float))
+        error.throw()
+        assert_near(result, by_loops(*args), 0.1)
+
+    @parameterized.parameters(("nvfp4", "nvfp4"), ("fp8_128x128", "fp8_1x128"))
+    def test_on_blackwell_with_prepared_weights(self, kind, format):
+        x, w_in, w_out, ids, weights = few(hidden=128, width=128)
+        with emulator_for("blackwell") as self.gpu:
+            stored = [pg.prepare(pg.quantize(w.mT, kind)) for w in (w_in, w_out)]
+            result = self.moe(x, *stored, ids, weights, quantize=format, transpose_rhs=True)
+        plain = [np.asarray(pg.dequantize(w)).mT for w in stored]
+        assert_near(
+            result, by_loops(x, *plain, ids, weights, rounded=lambda row: round_trip(row[None], format)[0]), 0.05
+        )
 
     def test_transformations_sort(self):
         args, block = few(), jax.jit(pg.moe)

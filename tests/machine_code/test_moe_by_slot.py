@@ -27,7 +27,7 @@ def build(capability, tokens, kind, quantize):
 
 @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
-    @parameterized.parameters((90, 1, None, None), (100, 8, "fp8_128x128", "fp8_1x128"), (100, 2, "mxfp4", "mxfp8"))
+    @parameterized.parameters((90, 1, None, None), (100, 8, "fp8_128x128", "fp8_1x128"), (100, 2, "mxfp4", None))
     def test_two_launches_and_nothing_else(self, capability, *block):
         compiled = process_for(capability).submit(build, capability, *block).result()
         self.assertIn(f"sm_{capability}a", compiled.report)
@@ -47,6 +47,12 @@ class MachineCodeTest(parameterized.TestCase):
         with jax.default_device(devices(90, 1)[0]):
             products = [entry.product for entry in pg.explain(moe, *arguments(*sizes))]
         self.assertEqual(["slot" in product for product in products], [by_slot] * 2)
+
+    def test_sorts_where_many_ctas_would_round_one_row(self):
+        with jax.default_device(devices(90, 1)[0]):
+            for sizes, by_slot in (((128, 8, 1, 2048, 768), False), ((8, 2, 1, 1024, 256), True)):
+                [entry, _] = pg.explain(functools.partial(moe, quantize="mxfp8"), *arguments(*sizes))
+                self.assertEqual("slot" in entry.product, by_slot)
 
     def test_gives_way_on_several_devices_and_other_platforms(self):
         gpus, args = devices(90, 2), arguments(4, 2, 2, 128, 128)

@@ -30,7 +30,7 @@ def why_sort(products: Sequence[Slots], device: Device) -> str | None:
             return reason
     from pallas_gemm._backends.mosaic.skinny.slots import heuristics
 
-    return heuristics.why_sorting_is_faster(products)
+    return heuristics.why_sorting_is_faster(products, device)
 
 
 def default_config(slots: Slots, device: Device) -> SkinnyConfig:
