@@ -97,6 +97,7 @@ class DispatchTest(parameterized.TestCase):
         ("sm_90", (128, 32, 128), (128, 512, 128), "hopper"),
         ("sm_90", (64, 16, 4096), (4096, 4096), "hopper"),  # Shared weights make it 1024 rows.
         ("sm_90", (1, 7168), (256, 7168), "xla"),
+        ("sm_90", (1, 4096), (2048, 4096), "skinny"),
         ("sm_100", (64, 4096), (4096, 4096), "skinny"),
         ("sm_100", (65, 4096), (4096, 4096), "blackwell"),
         ("sm_90", (8192, 36), (4096, 36), "xla"),

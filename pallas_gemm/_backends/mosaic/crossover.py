@@ -8,7 +8,7 @@ from pallas_gemm._epilogue.program import IDENTITY
 
 def why_xla_is_faster(problem: Problem) -> str | None:
     one_row = problem.groups is None and problem.batch == problem.m == 1 and problem.transpose_rhs
-    is_small = problem.k >= 1024 and (problem.n <= 1024 or problem.n * problem.k <= 12 * 2**20)
+    is_small = problem.k >= 1024 and (problem.n <= 1024 or problem.n * problem.k < 8 * 2**20)
     if one_row and is_small and problem.gating is None and problem.w_dtype.itemsize > 1:
         return "for one row and small weights, XLA's reduction starts sooner"
     is_bare = problem.groups is None and problem.gating is None and problem.program == IDENTITY
