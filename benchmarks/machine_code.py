@@ -54,7 +54,8 @@ def samples(capability: int) -> dict[str, Sample]:
     large = functools.partial(_product, backend="hopper" if capability == 90 else "blackwell")
     skinny = functools.partial(_product, backend="skinny")
     x, ids, weights = _array("bfloat16", 64, 256), _array("int32", 64, 2), _array("float32", 64, 2)
-    on_both = {
+    block = x, _array("bfloat16", 8, 256, 256), _array("bfloat16", 8, 128, 256), ids, weights
+    on_both: dict[str, Sample] = {
         "plain_dense": large(4096, 4096, 4096),
         "plain_dense_long": large(8192, 8192, 8192, transpose_rhs=False),
         "plain_dense_narrow": large(512, 256, 7168, bias=True),
@@ -84,7 +85,8 @@ def samples(capability: int) -> dict[str, Sample]:
         "skinny_ring_unswapped": skinny(32, 512, 2048, config=SkinnyConfig(swap=False, split_k=2)),
         "skinny_dot": skinny(1, 14336, 4096),
         "skinny_short": skinny(16, 4096, 128, epilogue=halves),
-        "routing": (pg.moe, (x, _array("bfloat16", 8, 256, 256), _array("bfloat16", 8, 128, 256), ids, weights)),
+        "routing": (lambda *args: pg.moe(*args, backend="hopper" if capability == 90 else "blackwell"), block),
+        "by_slot": (pg.moe, block),
     }
     on_hopper = {
         "plain_unswapped": large(512, 7168, 7168, bias=True, config=HopperConfig(tile_m=128, tile_n=112, swap=False)),

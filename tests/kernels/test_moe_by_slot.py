@@ -15,7 +15,7 @@ import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.skinny.slots import heuristics
 from pallas_gemm.configs import SkinnyConfig
 from tests import oracle
-from tests.harness import BF16, F16, F32, ON_GPU, ProductTest, emulator_for
+from tests.harness import BF16, F16, F32, ON_GPU, ProductTest
 from tests.moe_oracle import assert_near, by_loops, densely, inputs, pulled_back
 from tests.quantized_oracle import FORMATS, KINDS, dequantized, random_qarray
 
@@ -27,11 +27,7 @@ def round_trip(rows, format, dtype=BF16):
     return np.asarray(pg.dequantize(pg.quantize(jnp.asarray(rows, dtype), format), dtype))
 
 
-@pytest.mark.exhaustive
-class BySlotTest(ProductTest):
-    backend = "skinny"
-    is_emulated = not ON_GPU
-
+class BySlotTestCase(ProductTest):
     def setUp(self):
         super().setUp()
         self.enterContext(mock.patch.object(heuristics, "why_sorting_is_faster", return_value=None))
@@ -41,6 +37,12 @@ class BySlotTest(ProductTest):
         block = jax.jit(lambda args, arrays: pg.moe(*args, **arrays, **options))
         self.assertStartsWith(pg.explain(block, args, arrays)[0].product, "by slot")
         return self.by_kernels(2, block, args, arrays)
+
+
+@pytest.mark.exhaustive
+class BySlotTest(BySlotTestCase):
+    backend = "skinny"
+    is_emulated = not ON_GPU
 
     @parameterized.parameters(
         {"lead": (), "top_k": 8, "hidden": 1032, "width": 8},
@@ -180,17 +182,6 @@ class BySlotTest(ProductTest):
         error.throw()
         assert_near(result, by_loops(*args), 0.1)
 
-    @parameterized.parameters(("nvfp4", "nvfp4"), ("fp8_128x128", "fp8_1x128"))
-    def test_on_blackwell_with_prepared_weights(self, kind, format):
-        x, w_in, w_out, ids, weights = few(hidden=128, width=128)
-        with emulator_for("blackwell") as self.gpu:
-            stored = [pg.prepare(pg.quantize(w.mT, kind)) for w in (w_in, w_out)]
-            result = self.moe(x, *stored, ids, weights, quantize=format, transpose_rhs=True)
-        plain = [np.asarray(pg.dequantize(w)).mT for w in stored]
-        assert_near(
-            result, by_loops(x, *plain, ids, weights, rounded=lambda row: round_trip(row[None], format)[0]), 0.05
-        )
-
     def test_transformations_sort(self):
         args, block = few(), jax.jit(pg.moe)
         for transformed in (
@@ -227,3 +218,18 @@ class BySlotTest(ProductTest):
             placed = x, *jax.device_put((w_in, w_out), by_expert), ids, weights
             assert_near(self.by_kernels(2, jax.jit(sharded), *placed), by_loops(*args), ROUNDED_TWICE)
             self.assertNotIn("slot", str(pg.explain(pg.moe, *placed)))
+
+
+@pytest.mark.exhaustive
+class EmulatedBlackwellTest(BySlotTestCase):
+    backend = "blackwell"
+    is_emulated = True
+
+    @parameterized.parameters(("nvfp4", "nvfp4"), ("fp8_128x128", "fp8_1x128"))
+    def test_prepared_weights(self, kind, format):
+        x, w_in, w_out, ids, weights = few(hidden=128, width=128)
+        stored = [pg.prepare(pg.quantize(w.mT, kind)) for w in (w_in, w_out)]
+        result = self.moe(x, *stored, ids, weights, quantize=format, transpose_rhs=True)
+        plain = [np.asarray(pg.dequantize(w)).mT for w in stored]
+        expected = by_loops(x, *plain, ids, weights, rounded=lambda row: round_trip(row[None], format)[0])
+        assert_near(result, expected, 0.05)
