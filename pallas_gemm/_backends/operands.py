@@ -17,6 +17,7 @@ from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves
 
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
+FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
 LARGEST_AXIS = 2**30  # Coordinates are int32, and tiles reach past an axis's end.
 _PRESETS = {lax.DotAlgorithmPreset.TF32_TF32_F32: True, lax.DotAlgorithmPreset.F32_F32_F32: False}
 
@@ -62,7 +63,7 @@ def fp8_meets_fp8(problem: Problem) -> bool:
     """Whether both operands are float8, with a float scale at most for each 128 terms, which can wait for the sums."""
     formats, dtypes = filter(None, (problem.x_format, problem.w_format)), (problem.x_dtype, problem.w_dtype)
     are_float8 = all(jnp.issubdtype(each, jnp.floating) and each.itemsize == 1 for each in dtypes)
-    return are_float8 and all(each.block_k in (128, None) for each in formats)
+    return are_float8 and all(each.block_k in (FP8_TERMS, None) for each in formats)
 
 
 def multiplies_in_fp8(problem: Problem) -> bool:

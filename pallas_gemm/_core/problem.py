@@ -1,4 +1,4 @@
-"""A product and a weight gradient in the one form that backends see: static descriptions, and arrays."""
+"""Products and weight gradients in the one form that backends see: static descriptions, and arrays."""
 
 import dataclasses
 import functools

@@ -26,7 +26,7 @@ _ATTRIBUTE_DEPTH = 6
 
 @functools.lru_cache(1024)
 def _global_names(code: types.CodeType) -> tuple[str, ...] | None:
-    """None if the code reaches values that no name shows."""
+    """Returns None if the code reaches values that no name shows."""
     steps = list(dis.get_instructions(code))
     inner = [_global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     if None in inner or "random" in code.co_names or any(step.opname == "IMPORT_NAME" for step in steps):

@@ -23,7 +23,7 @@ class PreparedScales:
     """Stands in a pytree where the scales do, so that their partition spec fits both of its leaves."""
 
     stored: Any
-    words: Any  # See `_scale_words`.
+    words: Any  # See `scale_words`.
     k: int  # When the words were made.
 
 

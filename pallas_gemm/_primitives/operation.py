@@ -1,4 +1,4 @@
-"""The one way to make a primitive, whose lowering cuts it across devices and then chooses a kernel or XLA.
+"""Makes the primitive of an operation, whose lowering cuts it across devices and then chooses a kernel or XLA.
 
 Each array of an operation has the same number of leading axes, which broadcast, and then axes of its own. So
 `vmap` only adds a leading axis, and no axis is merged with another before the operation has been cut across devices.

@@ -4,14 +4,8 @@ import dataclasses
 import itertools
 import math
 
-from pallas_gemm._backends.operands import fp8_meets_fp8
-from pallas_gemm._backends.triton.plan import (
-    FP8_TERMS,
-    Plan,
-    instruction_dtype,
-    multiplies_on_cuda_cores,
-    uses_mma_sync,
-)
+from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
+from pallas_gemm._backends.triton.plan import Plan, instruction_dtype, multiplies_on_cuda_cores, uses_mma_sync
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem, WeightGradient
 from pallas_gemm._core.schedule import ceil_div

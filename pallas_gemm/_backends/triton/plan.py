@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.operands import allows_tf32, fp8_meets_fp8
+from pallas_gemm._backends.operands import FP8_TERMS, allows_tf32, fp8_meets_fp8
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.device import Device
 from pallas_gemm._core.problem import Problem, WeightGradient
@@ -16,7 +16,6 @@ from pallas_gemm._formats import E4M3, UINT8, ZEROS
 from pallas_gemm._formats.encodings import FP8
 from pallas_gemm.configs import TritonConfig
 
-FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
 FNUZ = np.dtype(jnp.float8_e4m3fnuz)
 _SIZES = (16, 32, 64, 128, 256)
 
