@@ -39,7 +39,8 @@ _WORTH_A_CHANGE = 0.0005  # A smaller gain in regret is noise.
 
 _DENSE = """4096,4096,4096 8192,8192,8192 2048,28672,8192 512,7168,7168 128,5120,2048 256,2048,4096 512,256,7168
     777,6144,4096 5000,2560,9728 12288,3584,1024 200,11008,4096 128,4096,14336 512,512,8192 4096,128,7168
-    384,3072,3072 64,28672,4096"""
+    384,3072,3072 64,28672,4096 96,6144,4096 256,4096,4096 192,4608,3584 128,3584,18944 384,2560,9728 512,1536,7168
+    128,24576,1536 256,576,7168 96,2880,4096 512,3072,2048 256,1024,3072 128,2048,8192"""
 _FP8 = """4096,4096,7168 4096,24576,1536 64,7168,16384 1000,2304,7168 128,4096,7168 16384,4096,7168,32
     512,4096,7168,32"""
 _MXFP4 = """64,8192,28672 256,28672,4096 32,4096,4096 128,4096,14336 512,4096,4096 2048,28672,4096 1000,8192,8192
@@ -71,7 +72,8 @@ def _candidates(case: Case) -> dict[HopperConfig, Candidate]:
 
 
 def _name(config: HopperConfig) -> str:
-    return " ".join(f"{name}={value}" for name, value in vars(config).items() if value != getattr(HopperConfig, name))
+    fields = vars(dataclasses.replace(config, panel_m=HopperConfig.panel_m))  # The model does not choose the panel.
+    return " ".join(f"{name}={value}" for name, value in fields.items() if value != getattr(HopperConfig, name))
 
 
 def _time(case: Case, gpu: AbstractContextManager[object]) -> list[tuple[str, str, str]]:

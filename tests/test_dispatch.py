@@ -115,7 +115,8 @@ class DispatchTest(parameterized.TestCase):
         (None, 8, 4096, 4096, {"method": "ring"}),
         (None, 512, 512, 8192, {"split_k": 2}),
         (None, 4096, 4096, 4096, {"split_k": 1}),
-        ("mxfp4", 8, 4096, 4096, {"split_k": 2}),
+        ("mxfp4", 32, 4096, 4096, {"split_k": 2, "panel_m": 2}),
+        ("mxfp4", 8, 4096, 4096, {"method": "ring", "tile_n": 32}),
     )
     def test_default_fills_the_gpu(self, format, m, n, k, fields):
         with pg.testing.simulate("sm_90"):

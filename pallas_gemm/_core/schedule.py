@@ -142,7 +142,11 @@ class Schedule:
         panel = quotient(index, self.panel_m * self.column_tiles)
         index -= panel * (self.panel_m * self.column_tiles)
         panel_height = jnp.minimum(span.row_tiles - panel * self.panel_m, self.panel_m)
-        across = quotient(index, panel_height)
+        if isinstance(span.row_tiles, int):  # Dividing by two constants is quicker than by one variable.
+            last_height = span.row_tiles % self.panel_m or self.panel_m
+            across = jnp.where(panel_height < self.panel_m, quotient(index, last_height), quotient(index, self.panel_m))
+        else:
+            across = quotient(index, panel_height)
         down = panel * self.panel_m + index - across * panel_height
         across = jnp.where((panel & 1) == 1, self.column_tiles - 1 - across, across)
         rank_m, rank_n = self._ranks(rank)
@@ -183,14 +187,13 @@ class Schedule:
         turn = _Turn(cluster, 2 * (clusters - cluster) - 1, carry)
         if groups is not None:
             return self._walk_groups(take_turns, turn, rank, groups, lanes).carry
+        return take_turns(turn, self.most_tiles, functools.partial(self.dense_tile, rank=rank)).carry
+
+    def dense_tile(self, index: Scalar, rank: Scalar) -> Tile:
         row_tiles, height = self._cut(self.problem.m)
-
-        def tile_at(index: Scalar) -> Tile:
-            batch = quotient(index, row_tiles * self.column_tiles) if self.problem.batch > 1 else 0
-            span = Span(0, self.problem.m, batch if self.problem.experts > 1 else 0, row_tiles, height)
-            return self.tile_in(index - batch * (row_tiles * self.column_tiles), rank, span, batch)
-
-        return take_turns(turn, self.most_tiles, tile_at).carry
+        batch = quotient(index, row_tiles * self.column_tiles) if self.problem.batch > 1 else 0
+        span = Span(0, self.problem.m, batch if self.problem.experts > 1 else 0, row_tiles, height)
+        return self.tile_in(index - batch * (row_tiles * self.column_tiles), rank, span, batch)
 
     def _walk_groups(self, take_turns: Any, turn: "_Turn", rank: Scalar, groups: Groups, lanes: Lanes) -> "_Turn":
         assert self.problem.groups is not None

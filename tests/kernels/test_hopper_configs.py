@@ -2,6 +2,7 @@
 
 import functools
 import unittest
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from pallas_gemm._backends.mosaic.pipeline.scheduler import TileQueue
 from pallas_gemm.configs import HopperConfig
 from tests import oracle
 from tests.harness import BF16, F32, ON_HOPPER, ProductTest, also_emulated
@@ -53,6 +55,12 @@ class HopperConfigTest(ProductTest):
         x, w = self.random(2, 135, 72), self.random(2, 72, 264)
         result = self.matmul(x, w.mT if transpose_rhs else w, transpose_rhs=transpose_rhs, out_dtype=F32, config=config)
         self.assert_close(result, oracle.dense(x, w))
+
+    @parameterized.named_parameters(CONFIGS.items())
+    def test_one_wave_needs_no_queue(self, config):
+        x, w = self.random(2 * config.tile_m * config.cluster_m - 9, 328), self.random(328, config.tile_n - 8)
+        with mock.patch.object(TileQueue, "scratch", side_effect=AssertionError):
+            self.assert_close(self.matmul(x, w, config=config), oracle.dense(x, w))
 
     @parameterized.parameters(
         (HopperConfig(tile_m=32, tile_n=256, cluster_m=2), "halves"),

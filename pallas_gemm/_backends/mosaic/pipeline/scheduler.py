@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_gemm._backends.mosaic.ops import sync
 from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
-from pallas_gemm._backends.mosaic.ops.launch import CLUSTER_AXIS
+from pallas_gemm._backends.mosaic.ops.launch import CLUSTER_AXIS, cta_rank
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import KRanges
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
@@ -62,11 +62,12 @@ class TileQueue(NamedTuple):
 class Scheduler:
     schedule: Schedule
     clusters: int
-    queue: TileQueue
+    queue: TileQueue | None  # Without one, each cluster has one dense tile, which every role works out itself.
     k_ranges: KRanges
 
     def deal(self, rank: Scalar, groups: Groups | None) -> None:
         """For the scheduler warp of place `rank` in its cluster."""
+        assert self.queue is not None
         ring, entries = self.queue
 
         def push(tile: Tile, position: jax.Array) -> jax.Array:
@@ -85,6 +86,8 @@ class Scheduler:
 
     def for_each_tile[C](self, visit: Callable[[Tile, C], C], carry: C, *, as_warp: bool) -> C:
         """For any other role, be it a warp or a warpgroup. The tiles come without their K range."""
+        if self.queue is None:
+            return visit(self.schedule.dense_tile(lax.axis_index(CLUSTER_AXIS), cta_rank()), carry)
         ring, entries = self.queue
 
         def step(state: tuple[jax.Array, jax.Array, C]) -> tuple[jax.Array, jax.Array, C]:

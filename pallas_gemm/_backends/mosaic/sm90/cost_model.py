@@ -19,6 +19,7 @@ COSTS = {
     "row_read_again": 0.5,
     "absent_row": 2.5,  # TMA is slower to fill one with zeros than to load one.
     "row_out_of_l2": 0.17,  # The chip is limited by power, so these bytes cost time even when they overlap.
+    "shortest_stage": 135.0,  # Waiting, multiplying and releasing follow one another.
     "element_of_epilogue": 0.045,
     "adding_splits": 500.0,
     "element_sent": 0.1,
@@ -75,7 +76,7 @@ def _stage(mainloop: Mainloop, rows: int, split_k: int) -> float:
         loading += _read_again(problem, config, x_rows, w_rows) * COSTS["row_read_again"]
         loading += -problem.n % config.tile_n / ceil_div(max(problem.n, 1), config.tile_n) * COSTS["absent_row"]
     shorter, longer = sorted([mainloop.stage_nanoseconds(rows) + from_l2, loading])
-    return longer + COSTS["loading_share"] * shorter
+    return max(longer + COSTS["loading_share"] * shorter, COSTS["shortest_stage"])
 
 
 def nanoseconds(mainloop: Mainloop, split_k: int, device: Device) -> float:

@@ -30,7 +30,7 @@ class Scratch(NamedTuple):
     scales: ScaleBuffer | None
     outputs: list[Ref]
     stages: Ring
-    tiles: TileQueue
+    tiles: TileQueue | None
     staged: Ring | None  # Its one slot is all of `outputs`, if stores are paced.
     addends: split_k.Scratch | None
     twins: list[Ref]
@@ -38,7 +38,7 @@ class Scratch(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, helpers: int) -> "Scratch":
         mainloop, loaders = plan.mainloop, plan.mainloop.loaders
-        readers, turns = mainloop.readers, CONSUMERS // mainloop.readers
+        readers, turns = mainloop.readers, CONSUMERS // mainloop.readers if plan.queues_tiles else 1
         writes = sync.arrivals_of(sum(loader.copies for loader in loaders))
         return cls(
             operands=[loader.stage.scratch(plan.stages) for loader in loaders],
@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
                 for output in mainloop.problem.outputs
             ],
             stages=Ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
-            tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1),
+            tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1) if plan.queues_tiles else None,
             staged=Ring.scratch(1, writes=CONSUMERS, readers=1) if plan.paces_stores else None,
             addends=plan.reduction.scratch(plan.clusters) if plan.reduction else None,
             twins=mainloop.scratch(),

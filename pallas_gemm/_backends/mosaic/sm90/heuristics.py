@@ -17,6 +17,7 @@ from pallas_gemm._core.schedule import round_up
 from pallas_gemm.configs import HopperConfig
 
 _SPLITS = (2, 3, 4, 6, 8)
+_PANEL_OF_ONE_WAVE = 2  # A few neighbouring CTAs share their trips to L2, so they should share both operands.
 _SORTABLE_GROUPS = 2048  # Sorting reads all the groups once for each height.
 
 
@@ -37,8 +38,10 @@ class Candidate(NamedTuple):
         if self.split_k > 1:
             config = dataclasses.replace(config, split_k=self.split_k, stages=None)
         mainloop = dataclasses.replace(self.unsplit, config=config)
-        if fault(mainloop) or Plan.of(mainloop, device).stages <= 2:
+        if fault(mainloop) or (plan := Plan.of(mainloop, device)).stages <= 2:
             return None
+        if not plan.queues_tiles:
+            config = dataclasses.replace(config, panel_m=_PANEL_OF_ONE_WAVE)
         if self.is_transposed:
             return transposed.config(dataclasses.replace(config, row_step=math.gcd(config.tile_m, 32)))
         return config

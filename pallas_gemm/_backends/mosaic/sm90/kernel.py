@@ -25,7 +25,8 @@ from pallas_gemm._core.types import Ref
 def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[jax.Array]:
     """`arrays` come from `operands.prepared`. It returns the problem's outputs."""
     plan = Plan.of(mainloop, device, fills=arrays.fill is not None)
-    helpers = [_produce, _deal, *[_load_scales] * bool(plan.scale_loader), *[pace_stores] * plan.paces_stores]
+    needs = {_produce: True, _deal: plan.queues_tiles, _load_scales: plan.scale_loader, pace_stores: plan.paces_stores}
+    helpers = [helper for helper, is_needed in needs.items() if is_needed]
 
     def body(refs: Arrays, outputs: list[Ref], scratch: Scratch) -> None:
         accumulators.declare(mainloop.sums(scratch.twins).numbers.stop)

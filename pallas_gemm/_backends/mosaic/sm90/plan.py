@@ -28,6 +28,7 @@ class Plan:
     schedule: Schedule
     clusters: int
     cluster_size: int
+    queues_tiles: bool  # A single wave of dense tiles starts sooner without the scheduler warp.
     stages: int
     scale_loader: ScaleLoader | None
     reduction: Reduction | None  # It is there if K is split.
@@ -56,6 +57,7 @@ class Plan:
             schedule=schedule,
             clusters=clusters,
             cluster_size=size,
+            queues_tiles=problem.groups is not None or schedule.most_tiles > clusters,
             stages=stages,
             scale_loader=scale_loader,
             reduction=reduction(mainloop),
