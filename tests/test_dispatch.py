@@ -90,9 +90,9 @@ class DispatchTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("sm_90", (1, 4096), (4096, 4096), "skinny"),
-        ("sm_90", (64, 4096), (4096, 4096), "skinny"),
-        ("sm_90", (65, 4096), (4096, 4096), "hopper"),
-        ("sm_90", (64, 4096), (14336, 4096), "hopper"),
+        ("sm_90", (48, 4096), (4096, 4096), "skinny"),
+        ("sm_90", (49, 4096), (4096, 4096), "hopper"),
+        ("sm_90", (48, 4096), (14336, 4096), "hopper"),
         ("sm_90", (128, 16, 128), (128, 512, 128), "skinny"),
         ("sm_90", (128, 32, 128), (128, 512, 128), "hopper"),
         ("sm_90", (64, 16, 4096), (4096, 4096), "hopper"),  # Shared weights make it 1024 rows.
@@ -113,7 +113,7 @@ class DispatchTest(parameterized.TestCase):
         (None, 1, 14336, 4096, {"method": "dot"}),
         (None, 8, 32768, 128, {"method": "short"}),
         (None, 8, 4096, 4096, {"method": "ring"}),
-        (None, 512, 512, 8192, {"split_k": 2}),
+        (None, 256, 2048, 4096, {"split_k": 2}),
         (None, 4096, 4096, 4096, {"split_k": 1}),
         ("mxfp4", 32, 4096, 4096, {"split_k": 2, "panel_m": 2}),
         ("mxfp4", 8, 4096, 4096, {"method": "ring", "tile_n": 32}),

@@ -28,7 +28,8 @@ def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
     if problem.m <= 32:
         return None
     # The other kernels multiply faster, but their tiles are wider, so they need more columns.
-    if 2 * tiles <= device.cores and (problem.m <= 64 or (problem.m <= 256 and problem.k >= 2048)):
+    most_rows = 48 if device.capability == 90 else 256 if problem.k >= 2048 else 64  # Only Hopper's splits K.
+    if 2 * tiles <= device.cores and problem.m <= most_rows:
         return None
     return f"{problem.m} rows of this width are past its crossover"
 

@@ -16,13 +16,14 @@ from pallas_gemm.configs import HopperConfig
 COSTS = {
     # These are nanoseconds. A row is 128 bytes.
     "row_into_cta": 1.36,
+    "row_in_one_wave": 0.578,  # It takes the place of the last, since no stores compete with the loads.
     "row_read_again": 0.5,
     "absent_row": 2.5,  # TMA is slower to fill one with zeros than to load one.
     "row_out_of_l2": 0.17,  # The chip is limited by power, so these bytes cost time even when they overlap.
-    "shortest_stage": 135.0,  # Waiting, multiplying and releasing follow one another.
+    "shortest_stage": 189.0,  # Waiting, multiplying and releasing follow one another.
     "element_of_epilogue": 0.045,
     "adding_splits": 500.0,
-    "element_sent": 0.1,
+    "element_sent": 0.2,
     # These are factors.
     "apart_in_k": 0.4,  # Only neighbours that ask for one line share its trip, so a split's further CTAs cost more.
     "short_pairing": 1.26,  # One wave is too short to meet the power limit, so pairing only adds waiting.
@@ -66,11 +67,11 @@ def _read_again(problem: Problem, config: HopperConfig, x_rows: float, w_rows: f
     return x_rows if config.tile_n * config.cluster_n < problem.n < problem.m / 8 else 0
 
 
-def _stage(mainloop: Mainloop, rows: int, split_k: int) -> float:
+def _stage(mainloop: Mainloop, rows: int, split_k: int, waves: float) -> float:
     problem, config = mainloop.problem, mainloop.config
     x_rows, w_rows = rows * mainloop.x_boxes, config.tile_n * mainloop.w_row_bytes / 128
     from_l2 = (x_rows / config.cluster_n + w_rows / config.cluster_m) * COSTS["row_out_of_l2"]
-    loading = (x_rows + w_rows) * COSTS["row_into_cta"]
+    loading = (x_rows + w_rows) * COSTS["row_into_cta" if waves > 1 else "row_in_one_wave"]
     loading *= 1 + COSTS["apart_in_k"] * min(split_k - 1, 2)
     if problem.groups is None:
         loading += _read_again(problem, config, x_rows, w_rows) * COSTS["row_read_again"]
@@ -84,7 +85,7 @@ def nanoseconds(mainloop: Mainloop, split_k: int, device: Device) -> float:
     problem, config = mainloop.problem, mainloop.config
     rows, size = height(problem, config, config.tile_m), config.cluster_m * config.cluster_n * split_k
     count = tiles(mainloop) / tiles_in_a_wave(size, device)
-    products = ceil_div(mainloop.all_steps, split_k) * _stage(mainloop, rows, split_k)
+    products = ceil_div(mainloop.all_steps, split_k) * _stage(mainloop, rows, split_k, count)
     epilogue = rows * config.tile_n * COSTS["element_of_epilogue"]
     if split_k > 1:
         sent = (split_k - 1) * mainloop.tallest * config.tile_n
