@@ -10,9 +10,8 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._api import epilogues
-from pallas_gemm._core import grouping
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays, OperandKind
+from pallas_gemm._core import Arrays, Groups, grouping
+from pallas_gemm._core.problem import OperandKind
 from pallas_gemm._epilogue import Epilogue, Index, PerExpert
 from pallas_gemm._epilogue.program import IDENTITY, Program
 from pallas_gemm._formats import qarray

@@ -11,9 +11,8 @@ from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import Inputs, evaluate
 from pallas_gemm._compat.jax_tracing import canonical_precision
-from pallas_gemm._core import checks, grouping
+from pallas_gemm._core import Groups, checks, grouping
 from pallas_gemm._core.device import current_device
-from pallas_gemm._core.grouping import Groups
 from pallas_gemm._epilogue import Epilogue
 from pallas_gemm._formats.qarray import QArray, values_of
 from pallas_gemm._primitives import array_types

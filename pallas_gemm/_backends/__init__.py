@@ -5,9 +5,7 @@ from typing import Any, Protocol
 
 import jax
 
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays, Problem, Slots, WeightGradient
+from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGradient
 
 
 class Backend(Protocol):

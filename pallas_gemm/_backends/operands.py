@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_gemm._core import Arrays, Output, Problem, WeightGradient
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Arrays, Output, Problem, WeightGradient, gate_and_up
+from pallas_gemm._core.problem import gate_and_up
 from pallas_gemm._formats import FORMATS, Format
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves

@@ -6,8 +6,7 @@ from collections.abc import Container
 from typing import Any, cast
 
 from pallas_gemm._backends import Backend, SlotsBackend
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, Slots, WeightGradient
+from pallas_gemm._core import Device, Problem, Slots, WeightGradient
 from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.configs import Config
 

@@ -11,9 +11,7 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from pallas_gemm._core import cache
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Device, Problem, cache
 from pallas_gemm.configs import Config
 
 VERSION = 1

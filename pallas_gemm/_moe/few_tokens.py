@@ -12,8 +12,8 @@ from jax import lax
 from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import operand_kind
-from pallas_gemm._core.device import Device, current_device
-from pallas_gemm._core.problem import Arrays, Problem, Slots
+from pallas_gemm._core import Arrays, Device, Problem, Slots
+from pallas_gemm._core.device import current_device
 from pallas_gemm._epilogue import PerExpert
 from pallas_gemm._formats import Format, qarray
 from pallas_gemm._moe.arguments import Layer

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_gemm._core import Groups
 from pallas_gemm._core.device import current_device
-from pallas_gemm._core.grouping import Groups
 from pallas_gemm._formats import qarray
 from pallas_gemm._moe.steps import ONE_TO_ONE, Copy, Sort, run_step, take
 

@@ -17,9 +17,8 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
+from pallas_gemm._core import Arrays, Groups
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.codec import as_plain

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._core import grouping
-from pallas_gemm._core.grouping import SKIPPED, Groups
+from pallas_gemm._core import SKIPPED, Groups, grouping
 
 
 def leading_shape(tree: Any, rank: int) -> tuple[int, ...]:

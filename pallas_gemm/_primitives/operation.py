@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 
 from pallas_gemm import _dispatch
 from pallas_gemm._compat import jax_tracing
-from pallas_gemm._core.device import Device
+from pallas_gemm._core import Device
 from pallas_gemm._primitives import array_types, partitioner
 from pallas_gemm._primitives.splits import Signature, Split, choose_split
 

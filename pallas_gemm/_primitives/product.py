@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm import _dispatch
-from pallas_gemm._core import grouping
-from pallas_gemm._core.problem import Arrays, OperandKind, Problem, Settings, filled, indices
+from pallas_gemm._core import Arrays, Problem, grouping
+from pallas_gemm._core.problem import OperandKind, Settings, filled, indices
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD

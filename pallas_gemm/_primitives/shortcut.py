@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from pallas_gemm._compat import jax_tracing
-from pallas_gemm._core.device import Device
+from pallas_gemm._core import Device
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.operation import Launch
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._core import grouping
-from pallas_gemm._core.grouping import SKIPPED, Groups
-from pallas_gemm._core.problem import Arrays, OperandKind, Settings, indices
+from pallas_gemm._core import SKIPPED, Arrays, Groups, grouping
+from pallas_gemm._core.problem import OperandKind, Settings, indices
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.folding import leading_shape, over_leading_axes

@@ -9,9 +9,7 @@ import numpy as np
 
 from pallas_gemm import _dispatch
 from pallas_gemm._backends.xla import gradient
-from pallas_gemm._core import grouping
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import WeightGradient
+from pallas_gemm._core import Groups, WeightGradient, grouping
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher
 from pallas_gemm._primitives.splits import Signature, Split

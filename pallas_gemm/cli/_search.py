@@ -11,8 +11,7 @@ import jax
 
 from pallas_gemm import _dispatch
 from pallas_gemm._api.explain import launches_in
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Device, Problem
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import Inputs
 from pallas_gemm.cli._measure import with_progress

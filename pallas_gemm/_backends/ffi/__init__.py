@@ -10,8 +10,8 @@ from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.crossover import why_slow
 from pallas_gemm._backends.ffi.tiling import candidate_configs, config_fault, default_config
 from pallas_gemm._backends.operands import FLOATS, why_no_decoder, why_too_long
-from pallas_gemm._core.device import Device, current_device, simulated_arch
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Device, Problem
+from pallas_gemm._core.device import current_device, simulated_arch
 from pallas_gemm.configs import FfiConfig
 
 __all__ = ["build", "candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._core.problem import OperandKind, Problem
+from pallas_gemm._core import Problem
+from pallas_gemm._core.problem import OperandKind
 from pallas_gemm._epilogue.program import Constant, Program, Step
 
 

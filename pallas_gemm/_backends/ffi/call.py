@@ -12,8 +12,7 @@ import numpy as np
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.library import Library
 from pallas_gemm._backends.operands import as_float
-from pallas_gemm._core import grouping
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Problem, grouping
 from pallas_gemm._formats import Format
 from pallas_gemm.configs import FfiConfig
 

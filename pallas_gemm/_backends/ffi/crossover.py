@@ -1,8 +1,7 @@
 """Where CUDA cores beat the tensor cores. Measured on Hopper; see docs/ffi.md."""
 
 from pallas_gemm._backends.ffi.tiling import VECTOR_BYTES, why_no_strips
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Device, Problem
 from pallas_gemm._epilogue.program import IDENTITY
 
 _LARGE_OUTER_PRODUCT = 2**22  # In elements. At K = 1, XLA writes its result at less than half the speed.

@@ -4,9 +4,7 @@ import dataclasses
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.ffi.assembler import Source, assemble
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import Device, Problem, ceil_div
 from pallas_gemm.configs import FfiConfig
 
 VECTOR_BYTES = 16

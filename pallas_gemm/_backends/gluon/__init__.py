@@ -7,8 +7,7 @@ import re
 import jax
 
 from pallas_gemm._backends.gluon.limits import CHIPS, candidate_configs, config_fault, default_config, why_too_large
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Device, Problem
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm.configs import GluonConfig
 

@@ -23,8 +23,7 @@ from pallas_gemm._backends.gluon import kernels
 from pallas_gemm._backends.gluon.limits import blocks
 from pallas_gemm._backends.gluon.plan import Plan, make_plan
 from pallas_gemm._backends.operands import aligned, as_float
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Device, Problem
 from pallas_gemm.configs import GluonConfig
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}

@@ -6,9 +6,7 @@ from typing import Any
 from triton.experimental.gluon import language as gl
 
 from pallas_gemm._backends.gluon import chips
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import ceil_div, round_up
+from pallas_gemm._core import Device, Problem, ceil_div, round_up
 from pallas_gemm.configs import GluonConfig
 
 _UNIT = 8  # Elements in the 16 bytes that a thread copies at once.

@@ -1,8 +1,6 @@
 """Where a dense product passes from one kernel to the next. Measured on Hopper; see docs/performance.md."""
 
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import Device, Problem, ceil_div
 from pallas_gemm._epilogue.program import IDENTITY
 
 

@@ -8,10 +8,7 @@ from pallas_gemm._backends.operands import allows_tf32, why_no_decoder, why_too_
 from pallas_gemm._backends.triton.decoders import DECODERS
 from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config
 from pallas_gemm._backends.triton.plan import Plan, most_blocks, multiplies_on_cuda_cores
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
 __all__ = ["candidate_configs", "default_config"]

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_gemm._backends.triton.launch import audit
 from pallas_gemm._compat import triton_lowering
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Scalar
 
 _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "erf": lax.erf,

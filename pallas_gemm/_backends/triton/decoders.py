@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._backends.triton.plan import FNUZ, has_standard_fp8
-from pallas_gemm._core.device import Device
+from pallas_gemm._core import Device
 from pallas_gemm._formats import E4M3
 from pallas_gemm._formats.encodings import INT4_ZERO
 

@@ -6,9 +6,7 @@ import math
 
 from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
 from pallas_gemm._backends.triton.plan import Plan, instruction_dtype, multiplies_on_cuda_cores, uses_mma_sync
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, WeightGradient
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
 _COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.

@@ -12,13 +12,8 @@ from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load, store
 from pallas_gemm._backends.triton.plan import chiplets
 from pallas_gemm._backends.triton.tiles import spread_over_chiplets
-from pallas_gemm._core import grouping
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import WeightGradient
-from pallas_gemm._core.schedule import ceil_div, quotient
+from pallas_gemm._core import Device, Groups, Ref, Scalar, WeightGradient, ceil_div, grouping, quotient
 from pallas_gemm._core.spans import by_expert
-from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm.configs import TritonConfig
 
 

@@ -17,10 +17,7 @@ from pallas_gemm._backends.triton.memory import Run, load_side, store
 from pallas_gemm._backends.triton.operands import Strip
 from pallas_gemm._backends.triton.plan import FNUZ, Plan, chiplets
 from pallas_gemm._backends.triton.tiles import find_tile, spread_over_chiplets
-from pallas_gemm._core.grouping import SKIPPED
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import SKIPPED, Arrays, Ref, Scalar, Tile, ceil_div
 
 
 def run(plan: Plan, arrays: Arrays) -> jax.Array:

@@ -20,8 +20,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from pallas_gemm._compat import triton_lowering
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Device, Ref, Scalar
 from pallas_gemm.configs import TritonConfig
 
 type Body = Callable[[Scalar, Any, Ref], None]

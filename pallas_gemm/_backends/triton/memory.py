@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_gemm._backends.triton.launch import audit
 from pallas_gemm._compat import triton_lowering
-from pallas_gemm._core.schedule import quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar, quotient
 
 
 class Run(NamedTuple):

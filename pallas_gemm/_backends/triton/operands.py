@@ -12,8 +12,7 @@ from pallas_gemm._backends.operands import fp8_meets_fp8, scale_of_sums
 from pallas_gemm._backends.triton import decoders
 from pallas_gemm._backends.triton.memory import Run, load
 from pallas_gemm._backends.triton.plan import FNUZ, Plan
-from pallas_gemm._core.schedule import ceil_div, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar, ceil_div, quotient
 from pallas_gemm._formats import E4M3, E8M0, Format
 from pallas_gemm._formats.encodings import INT4_ZERO
 from pallas_gemm._formats.qarray import format_of, values_of

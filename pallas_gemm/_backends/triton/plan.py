@@ -8,10 +8,8 @@ import numpy as np
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.operands import FP8_TERMS, allows_tf32, fp8_meets_fp8
+from pallas_gemm._core import Device, Problem, Schedule, WeightGradient
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, WeightGradient
-from pallas_gemm._core.schedule import Schedule
 from pallas_gemm._formats import E4M3, UINT8, ZEROS
 from pallas_gemm._formats.encodings import FP8
 from pallas_gemm.configs import TritonConfig

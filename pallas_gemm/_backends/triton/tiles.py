@@ -9,10 +9,9 @@ from jax import lax
 
 from pallas_gemm._backends.triton.arithmetic import previous, scan
 from pallas_gemm._backends.triton.memory import gather
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.schedule import Schedule, Span, Tile, ceil_div, quotient
+from pallas_gemm._core import Groups, Scalar, Schedule, Tile, ceil_div, quotient
+from pallas_gemm._core.schedule import Span
 from pallas_gemm._core.spans import Edge, in_window
-from pallas_gemm._core.types import Scalar
 
 _WIDEST_WINDOW = 1024  # Groups that a block looks at in one step.
 _CHIPLET_RUN = 32  # Neighbouring tiles that go to one chiplet.

@@ -10,10 +10,9 @@ from jax import lax
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.xla.gradient import weight_gradient
 from pallas_gemm._backends.xla.row_blocks import HEIGHTS, dot, fold_blocks, height_for
-from pallas_gemm._core import grouping
+from pallas_gemm._core import Arrays, Device, Problem, WeightGradient, grouping
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Problem, WeightGradient, filled, gate_and_up
+from pallas_gemm._core.problem import filled, gate_and_up
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm.configs import XlaConfig
 

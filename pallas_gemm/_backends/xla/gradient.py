@@ -5,10 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm._backends.xla.row_blocks import dot, fold_blocks, height_for
-from pallas_gemm._core import grouping
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import WeightGradient
+from pallas_gemm._core import Device, Groups, WeightGradient, grouping
 
 type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import SKIPPED
+from pallas_gemm._core import SKIPPED, Device
 
 HEIGHTS = (8, 16, 32, 64, 128, 256, 512, 1024)
 # It takes a block's expert, its first row, which of its rows it answers for, and the carry.

@@ -6,7 +6,7 @@ import jax
 
 from pallas_gemm._backends.mosaic.ops import launch
 from pallas_gemm._compat.mosaic_lowering import native
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Ref
 
 
 def launch_ptx(

@@ -15,7 +15,7 @@ from pallas_gemm._backends.mosaic.ops import rounding
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import ceil_div
 from pallas_gemm._formats import E4M3, FORMATS
 
 FORMAT = FORMATS["fp8_1x128"]

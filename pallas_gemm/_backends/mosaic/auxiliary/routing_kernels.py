@@ -16,8 +16,7 @@ from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.schedule import LANES, ceil_div
+from pallas_gemm._core import LANES, Device, ceil_div
 
 _MOST_WARPGROUPS = 8
 _MOST_LOADS = 8  # That a thread has in flight.

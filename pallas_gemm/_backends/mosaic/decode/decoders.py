@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import arith
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Register
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Ref
 from pallas_gemm._formats import E8M0, FORMATS
 from pallas_gemm._formats.encodings import INT4_ZERO
 from pallas_gemm._formats.qarray import QArray

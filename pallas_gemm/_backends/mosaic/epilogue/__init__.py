@@ -15,9 +15,7 @@ from pallas_gemm._backends.mosaic.ops import fragments, pointwise
 from pallas_gemm._backends.mosaic.ops.direct_store import Window
 from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved, scale_of_sums
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Tile, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div
 
 type Reader = Callable[[int, int, int], Fragment]  # It gives the sums of (MMA tile, top, rows).
 

@@ -11,8 +11,7 @@ from pallas_gemm._backends.mosaic.ops.direct_store import Window
 from pallas_gemm._backends.mosaic.ops.staging import Staging
 from pallas_gemm._backends.mosaic.pipeline.ring import wrap
 from pallas_gemm._backends.mosaic.types import Fragment
-from pallas_gemm._core.problem import Output
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Output, Scalar
 
 
 class Store(Protocol):

@@ -3,9 +3,7 @@
 from typing import Protocol
 
 from pallas_gemm._backends.mosaic.ops import tma
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Ref, Scalar, Tile
 
 
 class Loader[K](Protocol):

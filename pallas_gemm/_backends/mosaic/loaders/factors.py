@@ -11,11 +11,7 @@ from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH, Cursor, Spans
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Device, Groups, Ref, Scalar, Tile, ceil_div
 
 BOX_COLUMNS = 64
 # On Blackwell a tensor map that overlaps itself can fault if its array is smaller (NVIDIA's notes on driver 595.71.05).

@@ -16,9 +16,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Tile, ceil_div, quotient, round_up
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div, quotient, round_up
 
 _MOST_MMA_TILES = 4
 SHAPES = (8, 4), (8, 3), (8, 2), (4, 2), (1, 2)  # The best comes first: eight scales of a row are a sector of memory.

@@ -8,9 +8,7 @@ import numpy as np
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.ops import tma, weight_scales
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Schedule, Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Schedule, Tile
 from pallas_gemm._formats.qarray import values_of
 
 

@@ -15,7 +15,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.launch import interpreting, warpgroup, with_ints
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.types import Fragment
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 
 def scratch(warpgroups: int, mma_tiles: int, rows: int) -> Ref:

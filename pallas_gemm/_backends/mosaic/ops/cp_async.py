@@ -18,7 +18,7 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Barriers, Lowered, MemRef
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 _THREADS = 128
 

@@ -18,8 +18,7 @@ from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Output
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Output, Ref, Scalar
 
 _RUN = 4  # Elements of 16 bits in a thread's store.
 

@@ -22,8 +22,7 @@ from pallas_gemm._backends.mosaic.ops.wgmma import A_LINES
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import LANES
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Ref, Scalar
 from pallas_gemm._formats.qarray import QArray
 
 

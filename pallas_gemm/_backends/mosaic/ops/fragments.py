@@ -21,7 +21,7 @@ from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, fragmented_array, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 COLUMNS = 64
 

@@ -14,8 +14,8 @@ from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting, with_ints
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import LANES, Lanes
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Ref, Scalar
+from pallas_gemm._core.schedule import Lanes
 
 
 def _lane() -> Int:

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._compat import mosaic_lowering
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 CLUSTER_AXIS = "cluster"
 RANK_AXIS = "rank"

@@ -16,8 +16,7 @@ from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import LANES, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Ref, Scalar, ceil_div
 from pallas_gemm._formats import E8M0, Format
 from pallas_gemm._formats.codec import SMALLEST_E4M3, SMALLEST_NORMAL
 from pallas_gemm._formats.encodings import FP4, FP8, Encoding

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from pallas_gemm._backends.mosaic.ops.launch import RANK_AXIS
 from pallas_gemm._backends.mosaic.types import Barriers
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Ref
 
 
 def shared_memory(shape: Sequence[int], dtype: DTypeLike) -> Ref:

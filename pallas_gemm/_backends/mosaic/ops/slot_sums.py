@@ -22,8 +22,7 @@ from pallas_gemm._backends.mosaic.ops.scratch import mbarriers, shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Barriers, Fragment, Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Output
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Output, Ref, Scalar
 
 
 class SlotSums(NamedTuple):

@@ -31,8 +31,7 @@ from pallas_gemm._backends.mosaic.ops.scratch import mbarriers, shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Barriers, Fragment, Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar, ceil_div
 
 ROWS = 8  # A piece has so many.
 _WARP_BYTES = 512  # They are a warp's four registers, which hold 16 columns of a piece.

@@ -20,8 +20,7 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Register
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES, stores_by_tma
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Output
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Output, Ref, Scalar
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pallas_gemm._backends.mosaic.ops.launch import interpreting, with_ints
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Barriers, Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 ARRIVAL = 128  # Mosaic counts an arrival for each thread of a warpgroup.
 

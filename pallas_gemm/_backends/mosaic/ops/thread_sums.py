@@ -14,8 +14,7 @@ from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting, with_ints
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, Register
-from pallas_gemm._core.schedule import LANES
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import LANES, Ref
 
 
 def scratch(sums: int, warpgroups: int) -> Ref:

@@ -26,7 +26,7 @@ from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Barriers, Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 ROW_BYTES = 128
 

@@ -20,8 +20,7 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import ceil_div, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar, ceil_div, quotient
 from pallas_gemm._formats import FORMATS
 from pallas_gemm._formats.codec import decode
 from pallas_gemm._formats.qarray import QArray, format_of, with_leaves

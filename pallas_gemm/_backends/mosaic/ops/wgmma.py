@@ -16,7 +16,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, Layout
 from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting, warpgroup, with_ints
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, Register
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 A_LINES = 64  # One instruction takes so many lines of its operand A.
 SLICES = 4  # A row of 128 bytes is as deep as so many instructions.

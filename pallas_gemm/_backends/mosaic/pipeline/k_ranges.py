@@ -9,10 +9,8 @@ from jax import lax
 
 from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank, plain_loop
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.schedule import Tile, ceil_div
+from pallas_gemm._core import Groups, Ref, Scalar, Tile, ceil_div
 from pallas_gemm._core.spans import by_expert
-from pallas_gemm._core.types import Ref, Scalar
 
 DEPTH = 64  # Rows in a stage. Each span starts a new stage.
 SLICE = 16  # Rows in an instruction.

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic.ops.scratch import mbarriers
 from pallas_gemm._backends.mosaic.types import Barriers
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Scalar
 
 
 def wrap(count: Scalar, size: int) -> jax.Array:

@@ -14,11 +14,7 @@ from pallas_gemm._backends.mosaic.ops.launch import CLUSTER_AXIS, cta_rank
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import KRanges
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import SKIPPED, Groups
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import Schedule, Tile, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import SKIPPED, Device, Groups, Problem, Ref, Scalar, Schedule, Tile, ceil_div
 from pallas_gemm.configs import BlackwellConfig, HopperConfig
 
 _SIMULATED_CLUSTERS = 2  # They are few, so that each is dealt several tiles even in a small test.

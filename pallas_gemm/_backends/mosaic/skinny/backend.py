@@ -4,8 +4,7 @@ import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Device, Problem
 from pallas_gemm.configs import SkinnyConfig
 
 

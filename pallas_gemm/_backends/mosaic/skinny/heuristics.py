@@ -8,8 +8,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops import fault
 from pallas_gemm._backends.mosaic.skinny.mainloops.direct import WARPGROUP_K, DotMainloop
 from pallas_gemm._backends.mosaic.skinny.mainloops.ring import RingMainloop
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Device, Problem
 from pallas_gemm.configs import SkinnyConfig
 
 _WIDTHS = (16, 32, 64, 128)

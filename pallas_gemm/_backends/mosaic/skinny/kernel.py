@@ -14,10 +14,7 @@ from pallas_gemm._backends.mosaic.ops.direct_store import DirectStore
 from pallas_gemm._backends.mosaic.skinny.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.skinny.mainloops.base import Mainloop, Work
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Device, Ref, Scalar, Tile
 
 
 class CtaScratch(NamedTuple):

@@ -8,9 +8,8 @@ from jax import lax
 
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, SWAPPED, UNSWAPPED, Layout
 from pallas_gemm._backends.mosaic.ops.launch import CLUSTER_AXIS
+from pallas_gemm._core import Problem, Tile, ceil_div, quotient, round_up
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import Tile, ceil_div, quotient, round_up
 from pallas_gemm.configs import SkinnyConfig
 
 _TALLEST = 64

@@ -13,9 +13,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05 import accumulators
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN, Tiling
 from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile, ceil_div, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Ref, Scalar, Tile, ceil_div, quotient
 
 
 @dataclasses.dataclass(frozen=True)

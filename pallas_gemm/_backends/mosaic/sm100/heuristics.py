@@ -12,9 +12,7 @@ from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH
 from pallas_gemm._backends.mosaic.sm100.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.sm100.mainloops.gradient import GradientMainloop
 from pallas_gemm._backends.mosaic.sm100.plan import Plan, fault
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, WeightGradient
-from pallas_gemm._core.schedule import ceil_div, round_up
+from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div, round_up
 from pallas_gemm.configs import BlackwellConfig
 
 # These rates are assumed, for one multiprocessor in one cycle.

@@ -28,10 +28,7 @@ from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Position
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
 from pallas_gemm._backends.mosaic.types import Barriers
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile, quotient
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Arrays, Device, Ref, Tile, quotient
 
 _HELPERS = 3  # They are the load, MMA and scheduler warps.
 _DEINTERLEAVED = Layout(16, 64, tiles=(0, 8), columns=LANES)

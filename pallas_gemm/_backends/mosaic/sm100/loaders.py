@@ -10,9 +10,7 @@ from pallas_gemm._backends.mosaic.ops import tma, weight_scales
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, Operand
 from pallas_gemm._backends.mosaic.ops.tcgen05.scales import STRIP_WORDS
 from pallas_gemm._backends.mosaic.sm100.tiling import Tiling
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Ref, Scalar, Tile, quotient
 from pallas_gemm._formats.qarray import QArray, values_of
 
 

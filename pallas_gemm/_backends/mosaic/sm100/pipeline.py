@@ -17,7 +17,7 @@ from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.tcgen05.barriers import Cluster
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.types import Barriers
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Scalar
 
 
 class Position(NamedTuple):

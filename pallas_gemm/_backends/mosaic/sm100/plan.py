@@ -8,7 +8,7 @@ from pallas_gemm._backends import is_multiple, refusal
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Rule
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN
-from pallas_gemm._core.schedule import round_up
+from pallas_gemm._core import round_up
 
 _SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 2 * 1024  # They hold the queue of tiles, and the barriers.

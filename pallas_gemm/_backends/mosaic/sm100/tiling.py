@@ -11,9 +11,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import Layout
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
 from pallas_gemm._backends.mosaic.pipeline.scheduler import schedule_for
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Schedule, Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Schedule, Tile
 from pallas_gemm._formats.qarray import QArray
 from pallas_gemm.configs import BlackwellConfig
 

@@ -7,9 +7,7 @@ import jax
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.grouping import Groups
-from pallas_gemm._core.problem import Arrays, Problem, WeightGradient
+from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient
 from pallas_gemm.configs import HopperConfig
 
 

@@ -17,8 +17,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import SplitK
 from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Work
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Scalar, Tile
 
 
 class _Counts(NamedTuple):

@@ -8,9 +8,7 @@ import math
 
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.sm90.plan import cluster_size
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem
-from pallas_gemm._core.schedule import ceil_div, round_up
+from pallas_gemm._core import Device, Problem, ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
 
 COSTS = {

@@ -16,9 +16,7 @@ from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._core.problem import Arrays, Output
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Output, Ref, Scalar, Tile
 
 
 def _store_shape(plan: Plan, output: Output) -> tuple[int, int]:

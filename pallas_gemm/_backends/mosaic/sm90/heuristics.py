@@ -11,9 +11,7 @@ from pallas_gemm._backends.mosaic.sm90.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.gradient import GradientMainloop
 from pallas_gemm._backends.mosaic.sm90.plan import Plan, fault
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Problem, WeightGradient
-from pallas_gemm._core.schedule import round_up
+from pallas_gemm._core import Device, Problem, WeightGradient, round_up
 from pallas_gemm.configs import HopperConfig
 
 _SPLITS = (2, 3, 4, 6, 8)

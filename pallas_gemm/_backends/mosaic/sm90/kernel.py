@@ -16,10 +16,7 @@ from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress, Scratch
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
 from pallas_gemm._backends.mosaic.sm90.pacer import pace_stores
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Arrays, Device, Ref, Tile
 
 
 def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[jax.Array]:

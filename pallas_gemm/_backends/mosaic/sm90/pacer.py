@@ -13,7 +13,7 @@ from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.pipeline.scheduler import no_tile
 from pallas_gemm._backends.mosaic.sm90.cta import Cta
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS
-from pallas_gemm._core.schedule import Tile
+from pallas_gemm._core import Tile
 
 _PAUSE = 0.8  # Nanoseconds for each step and each row of a fragment, which is two thirds of what its products take.
 _LONGEST_PAUSE = 800

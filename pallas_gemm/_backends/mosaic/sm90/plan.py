@@ -13,8 +13,7 @@ from pallas_gemm._backends.mosaic.ops.split_k import Reduction
 from pallas_gemm._backends.mosaic.pipeline.scheduler import cluster_count
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
 from pallas_gemm._backends.operands import stores_by_tma
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.schedule import Schedule, ceil_div
+from pallas_gemm._core import Device, Schedule, ceil_div
 
 _SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 2 * 1024  # They hold the queue of tiles, and the barriers.

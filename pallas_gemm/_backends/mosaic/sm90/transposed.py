@@ -8,7 +8,7 @@ from pallas_gemm._backends.mosaic.sm90 import plan
 from pallas_gemm._backends.mosaic.sm90.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.operands import LARGEST_AXIS
-from pallas_gemm._core.problem import Arrays, Problem
+from pallas_gemm._core import Arrays, Problem
 from pallas_gemm.configs import HopperConfig
 
 _TWINS = {"tile_m": "tile_n", "tile_n": "tile_m", "cluster_m": "cluster_n", "cluster_n": "cluster_m"}

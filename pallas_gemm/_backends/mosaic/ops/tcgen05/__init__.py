@@ -17,7 +17,7 @@ from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ptx import Int
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 LANES = 128
 LANE_STRIDE = 2**16  # An address in TMEM is a lane and a column.

@@ -15,7 +15,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05 import LANE_STRIDE, own_lanes
 from pallas_gemm._backends.mosaic.ptx import Int, tcgen05
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 
 
 def load(layout: Layout, rows: int, accumulators: Ref, column: Scalar) -> Fragment:

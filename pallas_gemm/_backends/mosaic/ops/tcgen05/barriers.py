@@ -14,7 +14,7 @@ from pallas_gemm._backends.mosaic.ops.sync import barrier_address
 from pallas_gemm._backends.mosaic.ptx import Int, tcgen05
 from pallas_gemm._backends.mosaic.types import Barriers, Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, modelled, native
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Scalar
 
 if TYPE_CHECKING:
     from pallas_gemm._compat.interpreter import Machine

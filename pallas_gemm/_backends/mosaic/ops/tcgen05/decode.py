@@ -20,7 +20,7 @@ from pallas_gemm._backends.mosaic.ops.weight_scales import Held
 from pallas_gemm._backends.mosaic.ptx import Int, tcgen05
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 from pallas_gemm._formats.qarray import QArray, format_of
 
 _RUN_COLUMNS = 16  # One store fills so many.

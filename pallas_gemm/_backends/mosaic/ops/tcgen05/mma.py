@@ -13,7 +13,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05.scales import ATOM_BYTES, Atoms, B
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.ptx.tcgen05 import Elected, Matrix, Tmem
 from pallas_gemm._compat.mosaic_lowering import Lowering, modelled, native
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar
 from pallas_gemm._formats import E8M0
 
 if TYPE_CHECKING:

@@ -19,8 +19,7 @@ from pallas_gemm._backends.mosaic.ops.launch import interpreting
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, Slot, own_lanes, tensor_memory
 from pallas_gemm._backends.mosaic.ptx import Int, tcgen05
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.schedule import ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Ref, Scalar, ceil_div
 from pallas_gemm._formats import Format
 
 STRIP_WORDS = LANES + 32  # A strip has words for 128 lines. It starts on a whole unit, and fills whole cache lines.

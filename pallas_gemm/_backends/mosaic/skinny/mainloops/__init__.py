@@ -8,7 +8,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops.decoding import DecodingMainl
 from pallas_gemm._backends.mosaic.skinny.mainloops.direct import DotMainloop, ShortMainloop
 from pallas_gemm._backends.mosaic.skinny.mainloops.ring import RingMainloop
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
-from pallas_gemm._core.device import Device
+from pallas_gemm._core import Device
 
 _MAINLOOPS: tuple[type[Mainloop], ...] = DecodingMainloop, RingMainloop, DotMainloop, ShortMainloop
 _METHODS = ("ring", "dot", "short")

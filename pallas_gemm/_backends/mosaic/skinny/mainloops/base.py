@@ -14,10 +14,7 @@ from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
 from pallas_gemm._backends.mosaic.ops.dependent_launch import DependentLaunch
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.schedule import Tile
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Device, Ref, Scalar, Tile
 from pallas_gemm._formats.qarray import QArray
 
 MOST_STAGES = 32

@@ -25,9 +25,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops.ring import WARPS, RingMainlo
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.types import Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Arrays, Device, Scalar
 
 _SPAN_UNITS = 8  # Of 16 bytes.
 _HALVES = (0, 8)  # A thread has these two of an instruction's 16 columns.

@@ -27,9 +27,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops.base import Mainloop, Work, i
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.types import MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import native
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.schedule import LANES, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Device, Ref, Scalar, ceil_div
 from pallas_gemm._formats.qarray import values_of
 
 _UNIT = 8  # A thread loads so many elements of K at once.

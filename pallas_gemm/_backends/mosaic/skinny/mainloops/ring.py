@@ -26,9 +26,7 @@ from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.skinny.mainloops.base import MOST_STAGES, Mainloop, Work, is_power_of_two
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.types import Register
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.schedule import ceil_div, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Device, Ref, Scalar, ceil_div, quotient
 from pallas_gemm._formats.qarray import values_of
 
 WARPS = 4

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic.skinny import backend as dense
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Slots
+from pallas_gemm._core import Arrays, Device, Slots
 from pallas_gemm.configs import SkinnyConfig
 
 _MOST_TOP_K = 32  # Each has a row in shared memory.

@@ -7,9 +7,7 @@ from pallas_gemm._backends.mosaic.skinny import heuristics
 from pallas_gemm._backends.mosaic.skinny.mainloops import fault
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.skinny.slots import resident
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Slots
-from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core import Device, Slots, ceil_div
 from pallas_gemm.configs import SkinnyConfig
 
 _MOST_REPEATED_BYTES = 96 * 2**20  # Reading so many again takes as long as the launches that sort, copy and add.

@@ -26,10 +26,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.skinny.plan import Plan
 from pallas_gemm._backends.mosaic.skinny.slots import heuristics, sharing
 from pallas_gemm._backends.mosaic.skinny.slots.resident import ResidentMainloop
-from pallas_gemm._core.device import Device
-from pallas_gemm._core.problem import Arrays, Slots
-from pallas_gemm._core.schedule import Tile, ceil_div, quotient
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Device, Ref, Scalar, Slots, Tile, ceil_div, quotient
 
 _LARGEST_CLUSTER = 8
 

@@ -27,9 +27,7 @@ from pallas_gemm._backends.mosaic.skinny.mainloops.decoding import DecodingMainl
 from pallas_gemm._backends.mosaic.skinny.mainloops.ring import Scratch
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef, Register
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import LANES, round_up
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Arrays, Problem, Ref, Scalar, round_up
 from pallas_gemm._formats import Format
 
 _SPAN = 128

@@ -15,9 +15,7 @@ from pallas_gemm._backends.mosaic.ops.launch import INT
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Output
-from pallas_gemm._core.schedule import LANES
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import LANES, Output, Ref, Scalar
 
 
 def team_of(ids: Ref, slot: Scalar, size: int) -> tuple[jax.Array, list[jax.Array]]:

@@ -5,7 +5,7 @@ from pallas_gemm._backends.mosaic.sm100.mainloops.block_scaled import BlockScale
 from pallas_gemm._backends.mosaic.sm100.mainloops.blockwise import BlockwiseMainloop
 from pallas_gemm._backends.mosaic.sm100.mainloops.decoding import DecodingMainloop
 from pallas_gemm._backends.mosaic.sm100.mainloops.plain import PlainMainloop
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Problem
 
 _BEST_FIRST: tuple[type[Mainloop], ...] = PlainMainloop, BlockScaledMainloop, BlockwiseMainloop, DecodingMainloop
 

@@ -20,9 +20,7 @@ from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
 from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
 from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Slots
 from pallas_gemm._backends.mosaic.sm100.tiling import Tiling
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Tile, ceil_div
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div
 from pallas_gemm.configs import BlackwellConfig
 
 TMEM_COLUMNS = 512

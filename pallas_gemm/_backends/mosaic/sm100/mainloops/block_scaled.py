@@ -16,8 +16,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05.scales import ATOM_BYTES, Atoms, B
 from pallas_gemm._backends.mosaic.sm100.loaders import ScaleLoader
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import Mainloop, Rule, Transform, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Slots
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.types import Ref, Scalar
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar
 from pallas_gemm._formats import FORMATS
 from pallas_gemm._formats.qarray import QArray, values_of, with_leaves
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD, scale_words

@@ -20,9 +20,7 @@ from pallas_gemm._backends.mosaic.sm100.loaders import ScaleLoader
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import Rule, Work
 from pallas_gemm._backends.mosaic.sm100.mainloops.plain import PlainMainloop
 from pallas_gemm._backends.mosaic.types import Fragment
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import ceil_div, quotient
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Arrays, Problem, Scalar, ceil_div, quotient
 from pallas_gemm._formats import FORMATS
 from pallas_gemm._formats.qarray import QArray, with_leaves
 

@@ -17,10 +17,8 @@ from pallas_gemm._backends.mosaic.ops.weight_scales import Held
 from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Transform, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Slots
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, round_up
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import round_up
-from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm.configs import BlackwellConfig
 
 _WARPGROUPS = 2

@@ -9,7 +9,7 @@ from pallas_gemm._backends.mosaic.loaders.factors import FactorLoader
 from pallas_gemm._backends.mosaic.ops.tcgen05 import Operand
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import ExpertRows
 from pallas_gemm._backends.mosaic.sm100.mainloops.plain import PlainMainloop
-from pallas_gemm._core.problem import Arrays
+from pallas_gemm._core import Arrays
 
 
 class GradientMainloop(PlainMainloop):

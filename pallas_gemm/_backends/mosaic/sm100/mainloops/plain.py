@@ -7,7 +7,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05 import Slot
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Mma, Target
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import Mainloop, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Slots
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Problem
 
 
 class PlainMainloop(Mainloop):

@@ -4,7 +4,7 @@ from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.decoding import DecodingMainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.fp8 import Fp8Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.plain import PlainMainloop
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Problem
 
 _BEST_FIRST: tuple[type[Mainloop], ...] = PlainMainloop, Fp8Mainloop, DecodingMainloop
 

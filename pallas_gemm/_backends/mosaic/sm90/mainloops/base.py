@@ -21,10 +21,8 @@ from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps, KRanges
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.pipeline.scheduler import schedule_for
+from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Schedule, Tile, ceil_div, round_up
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import Schedule, Tile, ceil_div, round_up
-from pallas_gemm._core.types import Ref, Scalar
 from pallas_gemm.configs import HopperConfig
 
 CONSUMERS = 2

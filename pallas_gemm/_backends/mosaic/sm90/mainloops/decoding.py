@@ -18,8 +18,7 @@ from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, St
 from pallas_gemm._backends.mosaic.sm90.mainloops.decoded_operands import SPAN, DecodedOperands, held_scales, own_scales
 from pallas_gemm._backends.mosaic.types import Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.types import Scalar
+from pallas_gemm._core import Arrays, Problem, Scalar
 from pallas_gemm.configs import HopperConfig
 
 COSTS = {

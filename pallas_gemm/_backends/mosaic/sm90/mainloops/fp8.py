@@ -21,9 +21,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, UNSWAPPED, Layou
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.wgmma import A_LINES
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop, Stage, Work
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import ceil_div, round_up
-from pallas_gemm._core.types import Ref
+from pallas_gemm._core import Arrays, Problem, Ref, ceil_div, round_up
 from pallas_gemm.configs import HopperConfig
 
 # Nanoseconds: for a stage, for waiting on 64 rows' partial sums, and for promoting each column of those.

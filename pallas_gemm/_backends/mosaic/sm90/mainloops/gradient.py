@@ -17,8 +17,7 @@ from pallas_gemm._backends.mosaic.ops.wgmma import SLICES
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import ExpertRows
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Stage, Work
 from pallas_gemm._backends.mosaic.sm90.mainloops.plain import PlainMainloop
-from pallas_gemm._core.problem import Arrays, Problem
-from pallas_gemm._core.schedule import round_up
+from pallas_gemm._core import Arrays, Problem, round_up
 from pallas_gemm.configs import HopperConfig
 
 _ROWS_FOR_A_CLUSTER = 384  # With fewer, storing the result takes the time, and multicast gains nothing.

@@ -5,7 +5,7 @@ import dataclasses
 from pallas_gemm._backends.mosaic.ops import wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import SWAPPED
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, Stage, Work
-from pallas_gemm._core.problem import Problem
+from pallas_gemm._core import Problem
 from pallas_gemm.configs import HopperConfig
 
 _ACCUMULATORS = 192  # Of a thread's 232 registers.
