@@ -27,7 +27,7 @@ from tests.absent_gpu import compile_for
 for module in pkgutil.walk_packages(mosaic.__path__, mosaic.__name__ + "."):
     importlib.import_module(module.name)
 x, product = np.ones((128, 128), "bfloat16"), lambda x: pg.matmul(x, x, backend="blackwell")
-print("UTCHMMA" in compile_for(100, product, x).sass, "pallas_gemm._compat.interpreter" in sys.modules)
+print("tcgen05.mma" in compile_for(100, product, x).ptx, "pallas_gemm._compat.interpreter" in sys.modules)
 try:
     with pg.testing.simulate("sm_100"):
         product(x)

@@ -15,6 +15,7 @@ import pallas_gemm as pg
 from pallas_gemm._backends.mosaic.loaders import factors
 from pallas_gemm._backends.mosaic.sm90 import heuristics
 from pallas_gemm._backends.mosaic.sm90 import kernel as hopper_kernel
+from pallas_gemm._backends.mosaic.sm90 import plan as hopper_plan
 from pallas_gemm._backends.mosaic.sm100 import heuristics as blackwell_heuristics
 from pallas_gemm._backends.mosaic.sm100 import kernel as blackwell_kernel
 from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
@@ -159,6 +160,7 @@ class DefaultsTest(parameterized.TestCase):
         rng = np.random.default_rng(0)
         for experts, m, p, q in np.exp2(rng.uniform(0, [9, 20, 14, 14], (200, 4))).astype(int).tolist():
             problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m)
-            self.assertIsNone(heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_90"]).fault(), problem)
+            on_hopper = heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_90"])
+            self.assertIsNone(hopper_plan.fault(on_hopper), problem)
             on_blackwell = blackwell_heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_100"])
             self.assertIsNone(blackwell_plan.fault(on_blackwell), problem)

@@ -26,7 +26,9 @@ def why_skinny_is_slower(problem: Problem, device: Device) -> str | None:
     if problem.m <= 32:
         return None
     # The other kernels multiply faster, but their tiles are wider, so they need more columns.
-    most_rows = 48 if device.capability == 90 else 256 if problem.k >= 2048 else 64  # Only Hopper's splits K.
+    most_rows = 256 if problem.k >= 2048 else 64
+    if device.capability == 90:  # Its other kernel splits K too, which fills the GPU unless the tiles are very few.
+        most_rows = 64 if 12 * tiles <= device.cores else 48
     if 2 * tiles <= device.cores and problem.m <= most_rows:
         return None
     return f"{problem.m} rows of this width are past its crossover"

@@ -9,6 +9,7 @@ from pallas_gemm._core import Problem
 from pallas_gemm.configs import HopperConfig
 
 _ACCUMULATORS = 192  # Of a thread's 232 registers.
+_SHARING_LOW_TILES = 1.15  # Two consumers take so much longer over such a tile than one alone.
 _WIDE_PAIR = HopperConfig(tile_m=160, tile_n=256, pingpong=False, cluster_m=2)
 _PINGPONG = HopperConfig(tile_m=192, tile_n=128)
 _PINGPONG_PAIR = dataclasses.replace(_PINGPONG, cluster_m=2)
@@ -50,7 +51,8 @@ class PlainMainloop(Mainloop[None]):
 
     def stage_nanoseconds(self, rows: int) -> float:
         """A wgmma takes rows / 2 cycles, or as long as shared memory needs to feed it."""
-        return self.config.tile_n / 64 * wgmma.SLICES * max(rows / 2, 32 + rows / 4) * CYCLE
+        factor = _SHARING_LOW_TILES if rows <= 64 and not self.config.pingpong else 1
+        return factor * self.config.tile_n / 64 * wgmma.SLICES * max(rows / 2, 32 + rows / 4) * CYCLE
 
     @property
     def tallest_possible(self) -> int:
