@@ -1,5 +1,6 @@
 """The public products. They check how the arguments fit together, and describe the call."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import Inputs, evaluate
 from pallas_gemm._compat.jax_tracing import canonical_precision
-from pallas_gemm._core import Groups, checks, grouping
+from pallas_gemm._core import checks, grouping
 from pallas_gemm._core.device import current_device
 from pallas_gemm._epilogue import Epilogue
 from pallas_gemm._formats.qarray import QArray, values_of
@@ -106,7 +107,10 @@ def grouped_matmul(
     if (x.shape[1] if x.ndim == 3 else 1) != len(splits) + 1:
         expected = (m, len(splits) + 1, x.shape[-1]) if splits else (m, x.shape[-1])
         raise ValueError(f"x: got shape {x.shape}, expected {expected} for plane_splits={splits}")
-    row_groups: Groups = jax.tree.map(array_types.gathered, grouping.as_groups(groups, experts))
+    if isinstance(groups, jax.Array):  # Mapping over `Groups` would take a tenth of an eager call.
+        row_groups = grouping.as_groups(array_types.gathered(groups), experts)
+    else:
+        row_groups = jax.tree.map(array_types.gathered, grouping.as_groups(groups, experts))
     grouping.check_values(row_groups, m)
     shape = _result_shape((m,), n, epilogue)
     if type(fill) is int and fill == 0:
@@ -160,6 +164,10 @@ def _biases(bias: Any, epilogue: Epilogue | None, n: int, experts: int | None) -
     return parts
 
 
+# JAX's cache compares an object with itself much sooner than with an equal one.
+_interned = functools.lru_cache(maxsize=256)(Product)
+
+
 def _product(
     inputs: Inputs,
     epilogue: Epilogue | None,
@@ -172,7 +180,7 @@ def _product(
     config: Any,
 ) -> Product:
     dtypes = values_of(inputs.x).dtype, values_of(inputs.w[0]).dtype
-    return Product(
+    return (_interned if config is None else Product)(
         plane_splits=plane_splits,
         out_dtype=checks.out_dtype(out_dtype, *dtypes),
         precision=_precision(precision, *dtypes),
