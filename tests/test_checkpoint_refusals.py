@@ -131,6 +131,12 @@ class RefusalsTest(files.FolderTestCase):
         files.write_json(self.folder / "quantize_config.json", {"checkpoint_format": "gptq"})
         self.assert_refused("'gptq_v2', but quantize_config.json declares checkpoint_format 'gptq'", tensors)
 
+    def test_parts_of_a_model_in_both_versions_of_gptq(self):
+        tensors = self.tensors("gptq-v2")
+        parts = {"vision_config": gptq_config(128), "text_config": gptq_config(128, checkpoint_format="gptq_v2")}
+        files.write_json(self.folder / "config.json", {key: {"quantization_config": parts[key]} for key in parts})
+        self.assert_refused(r"parts of config.json declare checkpoint_format \['gptq', 'gptq_v2'\]", tensors)
+
     def test_act_order_without_its_index(self):
         tensors = self.tensors("gptq", {".g_idx": None})
         files.write_config(self.folder, gptq_config(128, desc_act=True))

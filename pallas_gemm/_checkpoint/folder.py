@@ -121,10 +121,15 @@ class Checkpoint:
         return sections
 
     @functools.cached_property
-    def quantization_config(self) -> dict[str, Any]:
+    def quantization_configs(self) -> list[dict[str, Any]]:
+        """Each part of a model may have its own."""
         sections = self._config_sections
         found = (each.get(key) for each in sections for key in ("quantization_config", "compression_config"))
-        return next((config for config in found if isinstance(config, dict)), {})
+        return [config for config in found if isinstance(config, dict)]
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        return next(iter(self.quantization_configs), {})
 
     @property
     def file_that_declares_quantization(self) -> Path | None:

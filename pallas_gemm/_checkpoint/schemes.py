@@ -135,12 +135,20 @@ def of_gptq(checkpoint: Checkpoint, prefix: str) -> list[Scheme]:
             "GPTQ stores zero points in two ways, and there is no quantization_config in a config.json, nor a"
             " quantize_config.json, to say in which"
         )
-    format = "marlin" if settings.get("is_marlin_format") else str(settings.get("checkpoint_format") or "gptq").lower()
-    if format not in ("gptq", "gptq_v2"):
+    # The versions have the same tensors, so nothing else would show that another part's config was taken.
+    parts = (each for each in checkpoint.quantization_configs if str(each.get("quant_method")).lower() == "gptq")
+    if len(formats := sorted(set(map(_gptq_format, parts)))) > 1:
+        raise Misfit(f"parts of config.json declare checkpoint_format {formats}, and none says which modules it has")
+    if (format := _gptq_format(settings)) not in ("gptq", "gptq_v2"):
         raise Misfit(f"{source} declares checkpoint_format {format!r}, expected 'gptq' or 'gptq_v2'")
     block = _group(settings.get("group_size"))
     act_order = bool(settings.get("desc_act")) and not settings.get("static_groups") and block != PER_CHANNEL
     return [Scheme(source, settings.get("bits"), None, block, settings.get("sym"), format == "gptq", act_order)]
+
+
+def _gptq_format(settings: Json) -> str:
+    named = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    return "marlin" if settings.get("is_marlin_format") else str(named).lower()
 
 
 def _settings(checkpoint: Checkpoint, prefix: str, method: str) -> tuple[str, Json]:
