@@ -1,6 +1,8 @@
 """Reports how each product in a function would run."""
 
+import collections
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +12,8 @@ from jax.extend import core
 from pallas_gemm._core.table import format_table
 from pallas_gemm._primitives.operation import Contraction, Launch, launches
 from pallas_gemm.configs import Config
+
+_COLUMNS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +29,29 @@ class Explanation(list[Entry]):
     """A list of entries that prints as a table."""
 
     def __repr__(self) -> str:
+        room = _COLUMNS - 2 - max(map(len, ["backend", *(entry.backend for entry in self)]))
         rows = []
         for entry in self:
-            notes = [f"not {name}: {reason}" for name, reason in entry.rejected.items()]
-            if entry.unfused:
-                notes.insert(0, f"epilogue unfused: {entry.unfused}")
-            fields = dataclasses.asdict(entry.config) if entry.config else {}
-            settings = " ".join(f"{name}={value}" for name, value in fields.items())
-            rows.append([entry.product, entry.backend, settings, "; ".join(notes)])
-        return format_table(["product", "backend", "config", "notes"], rows)
+            first, *rest = (
+                line
+                for fact in _facts(entry)
+                for line in textwrap.wrap(fact, room, subsequent_indent="  ", break_on_hyphens=False)
+            )
+            rows += [[entry.backend, first], *(["", line] for line in rest)]
+        return format_table(["backend", "product, config and reasons"], rows)
+
+
+def _facts(entry: Entry) -> Iterator[str]:
+    yield entry.product
+    if entry.config and (fields := dataclasses.asdict(entry.config)):
+        yield "config: " + " ".join(f"{name}={value}" for name, value in fields.items())
+    if entry.unfused:
+        yield f"epilogue unfused: {entry.unfused}"
+    by_reason = collections.defaultdict(list)
+    for name, reason in entry.rejected.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield f"not {' or '.join(names)}: {reason}"
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
