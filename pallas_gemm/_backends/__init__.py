@@ -9,7 +9,7 @@ from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGrad
 
 
 class Backend(Protocol):
-    """A backend's module. It has `build` only if it is compiled on first use, and the last two only as a pair."""
+    """A backend's module. It has `build` only if it is compiled on first use, and the last four in pairs or not."""
 
     def why_not(self, problem: Problem, device: Device) -> str | None:
         """Why this backend cannot run the problem, or None if it can."""
@@ -29,6 +29,12 @@ class Backend(Protocol):
 
     def build(self, device: Device) -> str | None:
         """Makes the backend ready, or says why it cannot be."""
+
+    def why_not_extended(self, problem: Problem, device: Device) -> str | None:
+        """Why it cannot gather these rows, write these results, or read these weights across their blocks."""
+
+    def run_extended(self, problem: Problem, arrays: Arrays, config: Any, device: Device) -> list[Any]:
+        """Returns `[batch, m, columns]` for each result, or for the only one. No size is 0."""
 
     def why_no_weight_gradient(self, problem: WeightGradient, device: Device) -> str | None: ...
 

@@ -1,4 +1,4 @@
-"""Products and weight gradients in the one form that backends see: static descriptions, and arrays."""
+"""Products in the one form that backends see: static descriptions, and arrays."""
 
 import dataclasses
 import functools
@@ -30,6 +30,17 @@ class Arrays(NamedTuple):
     operands: tuple[Any, ...]  # The epilogue's side arrays; None in the place of an index.
     groups: Any  # `Groups` of int32, or None. A weight gradient has the spans of its experts' rows here.
     fill: Any  # A side array laid out like the result, or None.
+    rows: Any = None  # With `Problem.source_rows`, int32 `[m]`: the row of `x` for each row, clipped to its bounds.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One of several results of a product. Its programs all take the inputs that a product's one program would."""
+
+    programs: tuple[Program, ...]  # Their values lie side by side, each with the product's columns.
+    dtype: np.dtype
+    is_summed: bool = False  # Each row is added up in float32 and in a fixed order, which leaves one column.
+    format: Format | None = None  # The values are rounded to `dtype`, and then quantized to a `QArray`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +92,9 @@ class Problem(Settings):
     w_format: Format | None = None
     w_has_zeros: bool = False
     has_bias: bool = False
+    # The rest, and quantized weights without `transpose_rhs`, reach only a backend's `run_extended`.
+    source_rows: int | None = None  # The rows of an `x` that `Arrays.rows` picks from.
+    results: tuple[Result, ...] = ()  # They replace `program`. There is then one plane, and no transpose.
 
     @property
     def out_n(self) -> int:
@@ -139,45 +153,6 @@ class Slots(NamedTuple):
     def __str__(self) -> str:
         rounded = dataclasses.replace(self.problem, batch=1, m=self.tokens, x_format=self.x_rounding)
         return f"{'adding slots' if self.adds else 'by slot'} E={self.problem.experts} top_k={self.top_k} {rounded}"
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WeightGradient:
-    """`result[e]` is the sum of `left[rows].T @ right[rows]` over the groups of expert `e`, and zero if it has none.
-
-    `left` is `[m, p]` and `right` is `[m, q]`. Groups mean what they do in a product, and a row in no live group
-    reaches nothing, even if it holds NaN.
-    """
-
-    m: int
-    p: int
-    q: int
-    experts: int
-    groups: int
-    dtype: np.dtype  # Of both operands.
-    out_dtype: np.dtype
-    precision: Any
-
-    @property
-    def out(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.experts, self.p, self.q), self.out_dtype)
-
-    @property
-    def as_product(self) -> Problem:
-        """The batched product with the same result, whose K is the rows of a mean expert."""
-        return Problem(
-            batch=self.experts,
-            m=self.p,
-            n=self.q,
-            k=-(-self.m // self.experts),
-            experts=self.experts,
-            x_dtype=self.dtype,
-            w_dtype=self.dtype,
-            out_dtype=self.out_dtype,
-        )
-
-    def __str__(self) -> str:
-        return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"
 
 
 def gate_and_up(parts: Sequence[Any], gating: Gating | None) -> Sequence[Any]:

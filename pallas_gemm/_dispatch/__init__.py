@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import Any, cast
 
 from pallas_gemm._backends import Backend, SlotsBackend
-from pallas_gemm._core import Device, Problem, Slots, WeightGradient
+from pallas_gemm._core import Device, Problem, Slots
 from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.configs import Config
 
@@ -20,7 +20,9 @@ _MODULES = {
     "triton": "pallas_gemm._backends.triton",
     "xla": "pallas_gemm._backends.xla",
 }
-_GRADIENT_TILE = 128 * 256  # The elements of a weight gradient that keep one multiprocessor busy.
+BACKENDS = tuple(_MODULES)
+# Their extended kernels have not run on their GPU, so only a call that names the backend gets those.
+NAMED_ONLY = frozenset({"hopper"})
 
 
 class UnsupportedError(ValueError):
@@ -110,6 +112,21 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
     return None
 
 
+def choose_extended(
+    problem: Problem, plain: Problem, device: Device, backend: str | None, config: Config | None
+) -> Choice | None:
+    """The backend of `plain`, which is the product without the extensions, if it can also run `problem`."""
+    choice = choose(plain, device, backend, config)
+    candidate = load_backend(choice.backend)
+    if (backend is None and choice.backend in NAMED_ONLY) or not hasattr(candidate, "run_extended"):
+        return None
+    if candidate.why_not_extended(problem, device):
+        return None
+    its_config = config or candidate.default_config(problem, device)
+    fault = candidate.config_fault(problem, its_config, device)
+    return None if fault else dataclasses.replace(choice, config=its_config)
+
+
 def load_slots_backend() -> SlotsBackend:
     return cast(SlotsBackend, importlib.import_module("pallas_gemm._backends.mosaic.skinny.slots.backend"))
 
@@ -117,25 +134,3 @@ def load_slots_backend() -> SlotsBackend:
 def choose_for_slots(slots: Slots, device: Device) -> Choice:
     """Only the skinny kernel reads its experts' ids itself."""
     return Choice("skinny", load_slots_backend().default_config(slots, device), {})
-
-
-def choose_for_weight_gradient(
-    problem: WeightGradient, device: Device, preferred: str | None, is_dense: bool
-) -> Choice:
-    """The backend of the product if that can run its weight gradient, and otherwise the fastest that can."""
-    reasons = {
-        name: load_backend(name).why_no_weight_gradient(problem, device)
-        if hasattr(load_backend(name), "weight_gradient")
-        else "it has no kernel for the gradient of the weights"
-        for name in _MODULES
-    }
-    if preferred is not None and reasons[preferred] is None:
-        backend = preferred
-    else:
-        if is_dense and problem.out.size < device.cores * _GRADIENT_TILE:
-            few_tiles = "the gradient has too few tiles for the GPU, and only XLA splits the rows"
-            reasons.update({name: reason or few_tiles for name, reason in reasons.items() if name != "xla"})
-        if is_dense and device.platform == "cuda":
-            reasons["triton"] = reasons["triton"] or "cuBLAS is faster at dense products"
-        backend = next(name for name in _MODULES if reasons[name] is None)
-    return Choice(backend, None, {name: reason for name, reason in reasons.items() if reason is not None})

@@ -75,6 +75,7 @@ class Contraction(Operation):
     out_dtype: np.dtype
     precision: Any
     traced_groups: bool = False  # Concrete ones have been checked already.
+    recipe: str | None = None  # With "fp8", plain operands are quantized in blocks along the sum before they meet.
 
     def uncut(self) -> Self:
         """XLA's loop over groups would gather its operands too, so the backend stays."""

@@ -10,6 +10,7 @@ import numpy as np
 from pallas_gemm import _dispatch
 from pallas_gemm._backends.xla import gradient
 from pallas_gemm._core import Groups, WeightGradient, grouping
+from pallas_gemm._dispatch import gradient as gradient_dispatch
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher
 from pallas_gemm._primitives.splits import Signature, Split
@@ -87,7 +88,7 @@ class OuterSum(Contraction):
         )
         if problem.groups == 0:
             return jnp.zeros(shape, self.out_dtype)
-        choice = _dispatch.choose_for_weight_gradient(problem, self.device, self.backend, is_dense)
+        choice = gradient_dispatch.choose(problem, self.device, self.backend, is_dense)
 
         def on_backend() -> jax.Array:
             if is_dense and choice.backend == "xla":

@@ -19,8 +19,8 @@ from pallas_gemm._backends.mosaic.sm90 import plan as hopper_plan
 from pallas_gemm._backends.mosaic.sm100 import heuristics as blackwell_heuristics
 from pallas_gemm._backends.mosaic.sm100 import kernel as blackwell_kernel
 from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
+from pallas_gemm._core import WeightGradient
 from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
-from pallas_gemm._core.problem import WeightGradient
 from tests import absent_gpu, oracle
 from tests.harness import BF16, F16, F32, ON_BLACKWELL, ON_GPU, ProductTest, also_emulated, shaped
 
