@@ -32,6 +32,17 @@ def with_two_buffers(*args, plan_of=Plan.of, **options):
     return dataclasses.replace(plan_of(*args, **options), store_buffers=2)
 
 
+class OtherGpusTest(parameterized.TestCase):
+    @parameterized.parameters("sm_80", "sm_89", "sm_120", "gfx950")
+    def test_grouped_product_runs_on_their_kernel(self, arch):
+        args = np.ones((24, 32), BF16), np.ones((2, 32, 16), BF16), np.array([3, 20], np.int32)
+        with pg.testing.simulate(arch):
+            [entry], result = pg.explain(pg.grouped_matmul, *args), pg.grouped_matmul(*args)
+        self.assertEqual(entry.backend, "triton")
+        self.assertIn(f"the device is {arch}", entry.rejected["hopper"])
+        np.testing.assert_array_equal(result[:, 0], [32] * 23 + [0])
+
+
 class SimulateTest(parameterized.TestCase):
     def product(self):
         jax.clear_caches()

@@ -40,9 +40,13 @@ class Device:
 
 
 SIMULATED_DEVICES = {
-    "sm_90": Device("cuda", "sm_90", cores=132, simulated=True),
-    "sm_100": Device("cuda", "sm_100", cores=148, simulated=True),
-    "gfx942": Device("rocm", "gfx942", cores=304, simulated=True),
+    "sm_80": Device("cuda", "sm_80", cores=108, simulated=True),  # A100
+    "sm_89": Device("cuda", "sm_89", cores=142, simulated=True),  # L40
+    "sm_90": Device("cuda", "sm_90", cores=132, simulated=True),  # H100
+    "sm_100": Device("cuda", "sm_100", cores=148, simulated=True),  # B200
+    "sm_120": Device("cuda", "sm_120", cores=188, simulated=True),  # RTX PRO 6000
+    "gfx942": Device("rocm", "gfx942", cores=304, simulated=True),  # MI300X
+    "gfx950": Device("rocm", "gfx950", cores=256, simulated=True),  # MI355X
 }
 
 # A user context is part of jit's cache key, so one function can run inside and outside a simulation.

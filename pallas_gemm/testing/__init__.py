@@ -12,8 +12,8 @@ __all__ = ["simulate"]
 def simulate(arch: str) -> Iterator[None]:
     """Chooses backends as on `arch`, and runs their kernels on the CPU in Pallas's interpreter.
 
-    `arch` is "sm_90", "sm_100" or "gfx942". A product raises if the interpreter finds a race in it.
-    The interpreter is slow, so keep to a few hundred rows and columns.
+    `arch` is "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942" or "gfx950". A product raises if the interpreter
+    finds a race in it. The interpreter is slow, so keep to a few hundred rows and columns.
     """
     if arch not in SIMULATED_DEVICES:
         raise ValueError(f"arch: got {arch!r}, expected one of {', '.join(map(repr, SIMULATED_DEVICES))}")
