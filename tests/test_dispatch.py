@@ -161,7 +161,7 @@ class DispatchTest(parameterized.TestCase):
             XlaConfig().tile_m = 1
 
     def test_unknown_architecture(self):
-        with self.assertRaisesRegex(ValueError, "arch: got 'sm_80'"), pg.testing.simulate("sm_80"):
+        with self.assertRaisesRegex(ValueError, "arch: got 'sm_75'"), pg.testing.simulate("sm_75"):
             pass
 
 
