@@ -1,12 +1,16 @@
 """The gradient of the weights, in the one form that backends see."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from pallas_gemm._core.problem import Problem
+from pallas_gemm._formats import FORMATS, Format
+
+FACTOR_FORMAT = FORMATS["fp8_1x128"]
+BLOCK_ROWS = FACTOR_FORMAT.k_unit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,26 @@ class WeightGradient:
     dtype: np.dtype  # Of both operands.
     out_dtype: np.dtype
     precision: Any
+    recipe: str | None = None  # With "fp8", the factors are yet to be quantized. No backend sees that.
+    format: Format | None = None  # The factors have been quantized, as `factor_blocks` describes.
+
+    @property
+    def blocks(self) -> int:
+        """The most that the quantized factors can need, and one more of zeros."""
+        return min((self.m + (BLOCK_ROWS - 1) * self.groups) // BLOCK_ROWS, self.m) + 1
+
+    @property
+    def quantized(self) -> Self:
+        """What the recipe makes of it."""
+        sizes = {"m": self.blocks * BLOCK_ROWS, "groups": self.experts}
+        return dataclasses.replace(
+            self, **sizes, dtype=FACTOR_FORMAT.values_dtype, precision=None, recipe=None, format=FACTOR_FORMAT
+        )
+
+    def decoded(self, dtype: np.dtype) -> Self:
+        """The quantized problem for a kernel that takes plain factors. Its sums have to be scaled afterwards."""
+        out_dtype = self.out_dtype if self.out_dtype.name == "bfloat16" else np.dtype(np.float32)
+        return dataclasses.replace(self.quantized, dtype=dtype, out_dtype=out_dtype, format=None)
 
     @property
     def out(self) -> jax.ShapeDtypeStruct:
@@ -42,7 +66,11 @@ class WeightGradient:
             x_dtype=self.dtype,
             w_dtype=self.dtype,
             out_dtype=self.out_dtype,
+            x_format=self.format,
+            w_format=self.format,
+            transpose_rhs=self.format is not None,
         )
 
     def __str__(self) -> str:
-        return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {self.dtype.name}"
+        types = (self.format or self.dtype).name + f" in {self.recipe}" * bool(self.recipe)
+        return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {types}"

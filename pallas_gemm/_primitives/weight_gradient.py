@@ -1,13 +1,13 @@
 """The operation that sums outer products over each expert's rows."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm import _dispatch
 from pallas_gemm._backends.xla import gradient
 from pallas_gemm._core import Groups, WeightGradient, grouping
 from pallas_gemm._dispatch import gradient as gradient_dispatch
@@ -85,14 +85,19 @@ class OuterSum(Contraction):
             dtype=left.dtype,
             out_dtype=self.out_dtype,
             precision=self.precision,
+            recipe=self.recipe,
         )
         if problem.groups == 0:
             return jnp.zeros(shape, self.out_dtype)
+        if is_dense and self.recipe:
+            dense = gradient_dispatch.choose_dense_fp8(problem, self.device, self.backend)
+            run = functools.partial(gradient_dispatch.run_dense_fp8, *dense, left, right, self.device)
+            return launch(Launch(*dense), run).reshape(shape)
         choice = gradient_dispatch.choose(problem, self.device, self.backend, is_dense)
 
         def on_backend() -> jax.Array:
             if is_dense and choice.backend == "xla":
                 return gradient.of_equal_groups(problem, left, right, self.device)
-            return _dispatch.load_backend(choice.backend).weight_gradient(problem, left, right, groups, self.device)
+            return gradient_dispatch.run(problem, choice, left, right, groups, self.device)
 
         return launch(Launch(problem, choice), on_backend).reshape(shape)

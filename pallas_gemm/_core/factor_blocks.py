@@ -1,0 +1,72 @@
+"""The factors of a weight gradient in FP8, where each 128 rows of a column share a scale.
+
+Blocks restart with each group, so that no scale depends on another group's rows. A quantized factor is a `QArray` of
+`[blocks, columns, 128]`, with each expert's blocks side by side: FP8 tensor cores read only along the sum.
+"""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_gemm._core.grouping import Groups
+from pallas_gemm._core.schedule import ceil_div
+from pallas_gemm._core.spans import by_expert
+from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT, WeightGradient
+from pallas_gemm._formats import codec
+from pallas_gemm._formats.qarray import QArray, with_leaves
+
+_EXPONENT = 0x7F800000
+_HEADROOM = 64  # 448 times a scale below twice this stays within float16.
+
+
+def encode(columns: jax.Array) -> QArray:
+    return codec.encode(columns, None, FACTOR_FORMAT, FACTOR_FORMAT.default_rounding)
+
+
+class Blocks(NamedTuple):
+    """Which rows each block has. At least the last block has none."""
+
+    rows: jax.Array  # [blocks, 128]
+    is_live: jax.Array  # Zeros take the place of the other rows.
+    bounds: jax.Array  # Expert `e` has the blocks from `bounds[e]` to `bounds[e + 1]`.
+
+    @classmethod
+    def of(cls, problem: WeightGradient, groups: Groups) -> Self:
+        ends, counts, bounds = by_expert(groups, problem.m, problem.experts)
+        through = jnp.cumsum(ceil_div(counts, BLOCK_ROWS), dtype=jnp.int32)
+        before, block = jnp.pad(through, (1, 0)), jnp.arange(problem.blocks, dtype=jnp.int32)
+        span = _interval_of(block, through)
+        first = ends[span] - counts[span] + (block - before[span]) * BLOCK_ROWS
+        rows = first[:, None] + jnp.arange(BLOCK_ROWS, dtype=jnp.int32)[None]
+        return cls(rows, rows < ends[span][:, None], before if bounds is None else before[bounds])
+
+    @property
+    def groups(self) -> Groups:
+        """Those of the blocks' rows, one for each expert."""
+        return Groups(None, self.bounds * BLOCK_ROWS, None, None)
+
+    def quantized(self, factor: jax.Array) -> QArray:
+        return encode(jnp.where(self.is_live[..., None], factor.at[self.rows].get(mode="clip"), 0).mT)
+
+    def decoded(self, factor: QArray, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """Returns its rows, and `[experts, columns]` powers of two that were taken out for them to fit float16."""
+        expert = _interval_of(jnp.arange(len(self.rows), dtype=jnp.int32), self.bounds[1:])
+        exponents = lax.bitcast_convert_type(factor.scales, jnp.int32) & _EXPONENT
+        largest = jax.ops.segment_max(exponents, expert, len(self.bounds) - 1, indices_are_sorted=True)
+        largest = jnp.maximum(largest, 0)  # An expert without blocks has the least integer.
+        units = lax.bitcast_convert_type(largest, jnp.float32)
+        rows = codec.decode(with_leaves(factor, scales=factor.scales / units[expert] * _HEADROOM), dtype)
+        return rows.mT.reshape(-1, factor.shape[1]), units[..., 0]
+
+
+def rescaled(sums: jax.Array, left_units: jax.Array, right_units: jax.Array) -> jax.Array:
+    """Puts back what `Blocks.decoded` took out of the two factors."""
+    return sums.astype(jnp.float32) / _HEADROOM**2 * (left_units[:, :, None] * right_units[:, None, :])
+
+
+def _interval_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
+    """The last one also takes what lies past its end."""
+    return jnp.searchsorted(ends[:-1], positions, side="right", method="scan_unrolled").astype(jnp.int32)
