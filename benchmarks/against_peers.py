@@ -1,41 +1,48 @@
-"""Times pallas_gemm beside XLA and, where it is installed, PyTorch, on the GPU at hand.
+"""Times the products beside XLA, and beside PyTorch, DeepGEMM, Humming and tokamax where those are installed.
 
-python -m benchmarks.against_peers [models] [formats] [swiglu] [others] [narrow]
+python -m benchmarks.against_peers [models] [weights] [formats] [others] [narrow] [swiglu] [quantize]
 """
 
 import argparse
 import dataclasses
 import functools
-import os
 import statistics
 import sys
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves memory for PyTorch.
+from collections.abc import Sequence
 
 import jax
 
 import pallas_gemm as pg
-from benchmarks import torch_peer
+from benchmarks import peers
+from benchmarks.product_peers import PEERS
+from benchmarks.results import Result, report
 from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import MODEL_CASES, Case, blockwise, weights_in
-from pallas_gemm.cli._measure import OURS, Measurement, jitted, measure, with_progress, xla
+from pallas_gemm.cli._measure import OURS, jitted, measure, with_progress, xla
 
-# For each of MODEL_CASES on an H200: the reference's time over that of the fastest library we know of.
-_PAR_BY_FAMILY = {
-    "dense": (1.01, 1.0, 1.0, 1.0),
-    "skinny": (1.0, 1.0, 1.0, 1.0, 1.03, 1.0),
-    "grouped": (1.02, 1.07, 1.18, 1.11),
-    "grouped decode": (1.31, 1.31),
-    "FP8": (1.11, 1.11, 1.14, 1.37),
-    "grouped FP8": (1.96, 1.96, 2.11),
-    "mxfp4 weights": (1.0, 1.0),
-}
-PAR = {
-    case: par
-    for family, pars in _PAR_BY_FAMILY.items()
-    for case, par in zip((case for case in MODEL_CASES if case.family == family), pars, strict=True)
-}
+
+def _int4(block: int, m: int, n: int, k: int, experts: int | None = None) -> Case:
+    """With 16-bit scales, as checkpoints have them."""
+    return dataclasses.replace(weights_in(f"int4_1x{block}", m, n, k, experts), w_scale_dtype="bfloat16")
+
+
+MODELS = (*MODEL_CASES, weights_in("mxfp4", 4096, 5760, 2880, experts=128))
+
+WEIGHT_CASES = (
+    _int4(128, 1, 4096, 4096),
+    _int4(128, 16, 28672, 4096),
+    _int4(128, 2048, 28672, 4096),
+    _int4(32, 256, 4096, 7168, experts=48),
+    _int4(32, 16384, 4096, 7168, experts=48),
+    weights_in("mxfp4", 1, 4096, 4096),
+    weights_in("mxfp4", 16, 28672, 4096),
+    weights_in("mxfp4", 64, 8192, 28672),
+    weights_in("mxfp4", 256, 28672, 4096),
+    weights_in("fp8_128x128", 1, 4096, 4096),
+    weights_in("fp8_128x128", 16, 4096, 14336),
+    *(Case("FP8 by channel", m, 8192, 8192, x_format="fp8_1xK", w_format="fp8_1xK") for m in (4096, 32)),
+)
 
 OTHER_CASES = (
     Case("dense", 777, 6144, 4096),
@@ -62,6 +69,9 @@ OTHER_CASES = (
 
 # Too few tiles for the GPU, unless K is split.
 NARROW_CASES = (
+    Case("dense", 128, 5120, 2048),
+    Case("dense", 256, 2048, 4096),
+    Case("dense", 512, 256, 7168),
     Case("dense", 128, 4096, 14336),
     Case("dense", 128, 2048, 4096),
     Case("dense", 512, 512, 8192),
@@ -80,46 +90,15 @@ FORMAT_CASES = tuple(
 )
 
 
-def _reference(case: Case) -> str:
-    return "xla" if case.experts is None and case.w_format is None else "torch"
-
-
-def _figure(value: float | None, digits: int) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def _against_peers(cases: tuple[Case, ...], with_ragged_dot: bool) -> list[Measurement]:
-    results, rows = [], []
-    ratios: dict[str, list[float]] = {}
+def against_peers(cases: Sequence[Case], with_ragged_dot: bool) -> list[Result]:
+    results = []
     for case in with_progress(cases):
-        with_xla = with_ragged_dot or case.experts is None
-        result = measure(case, {"torch": torch_peer.enter} | ({"xla": xla} if with_xla else {}))
-        speedup = result.speedup_over(_reference(case))
-        over_par = speedup and speedup / PAR.get(case, 1)
-        if over_par:
-            ratios.setdefault(case.family, []).append(over_par)
-        times = [_figure(result.microseconds.get(name), 1) for name in (OURS, "xla", "torch")]
-        rows.append(
-            [
-                case.family,
-                case.shape,
-                result.backend,
-                f"{result.errors[OURS]:.1e}",
-                *times,
-                _figure(speedup, 3),
-                _figure(over_par, 3),
-            ]
-        )
-        results.append(result)
-    print(
-        format_table(["family", "shape", "backend", "error", "us", "XLA", "torch", "over reference", "over par"], rows)
-    )
-    for family, values in ratios.items():
-        print(f"{family}: {statistics.geometric_mean(values):.3f} of par")
+        taken = measure(case, PEERS | ({"XLA": xla} if with_ragged_dot or case.experts is None else {}))
+        results.append(Result.checked(case.family, case.shape, taken.microseconds, taken.errors, _cases.ERROR_LIMIT))
     return results
 
 
-def _cost_of_swiglu() -> list[Measurement]:
+def _cost_of_swiglu() -> bool:
     results, rows, costs = [], [], []
     cases = [case for case in MODEL_CASES if case.family in ("dense", "grouped", "grouped decode")]
     for case in with_progress([dataclasses.replace(case, swiglu=True) for case in cases]):
@@ -132,48 +111,47 @@ def _cost_of_swiglu() -> list[Measurement]:
         results.append(result)
     print(format_table(["family", "shape", "plain us", "bias and SwiGLU us", "ratio"], rows))
     print(f"bias and SwiGLU: {statistics.geometric_mean(costs):.3f} of the plain product's time")
-    return results
+    return all(result.is_right for result in results)
 
 
-def _formats(with_ragged_dot: bool) -> list[Measurement]:
-    rows = []
+def _speed_of_quantize() -> bool:
+    rows, is_right = [], True
     for shape in ((4096, 7168), (16384, 7168)):
         x, quantize = _cases.normal(0, shape, 1.0), jax.jit(functools.partial(pg.quantize, format="fp8_1x128"))
+        is_right &= _cases.error(pg.dequantize(quantize(x)), x.astype("float32")) <= 2**-4  # Half a step of e4m3.
         moved = x.nbytes + sum(leaf.nbytes for leaf in jax.tree.leaves(quantize(x)))
         time = _timing.microseconds({OURS: lambda x=x, run=quantize: jax.block_until_ready(run(x))})[OURS]
         rows.append([str(shape), f"{time:.1f}", f"{moved / time / 1e6:.2f}"])
     print(format_table(["quantize to fp8_1x128", "us", "TB/s"], rows))
-    return _against_peers(FORMAT_CASES, with_ragged_dot)
+    return is_right
 
 
 def main() -> int:
+    def compared(cases: Sequence[Case]) -> bool:
+        results = against_peers(cases, not arguments.no_ragged_dot)
+        print(report(results))
+        return all(result.is_right for result in results)
+
+    suites = {
+        "models": lambda: compared(MODELS),
+        "weights": lambda: compared(WEIGHT_CASES),
+        "formats": lambda: compared(FORMAT_CASES),
+        "others": lambda: compared(OTHER_CASES),
+        "narrow": lambda: compared(NARROW_CASES),
+        "swiglu": _cost_of_swiglu,
+        "quantize": _speed_of_quantize,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--no-ragged-dot", action="store_true", help="leave out lax.ragged_dot, which is slow to compile"
     )
-    parser.add_argument("--plot", help="draw the models suite into this file; needs matplotlib")
-    parser.add_argument(
-        "suites", nargs="*", choices=["models", "formats", "swiglu", "others", "narrow"], help="default: all"
-    )
+    parser.add_argument("suites", nargs="*", choices=list(suites), help="default: all")
     arguments = parser.parse_args()
     if not _timing.on_gpu():
         parser.error("this needs a GPU; `pallas-gemm bench` runs anywhere")
-    suites = {
-        "models": lambda: _against_peers(MODEL_CASES, not arguments.no_ragged_dot),
-        "formats": lambda: _formats(not arguments.no_ragged_dot),
-        "swiglu": _cost_of_swiglu,
-        "narrow": lambda: _against_peers(NARROW_CASES, with_ragged_dot=False),
-        "others": lambda: _against_peers(OTHER_CASES, not arguments.no_ragged_dot),
-    }
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; {_timing.method()}")
-    results = [result for name in arguments.suites or suites for result in suites[name]()]
-    if arguments.plot:
-        from benchmarks import chart
-
-        speedups = {each.case: each.speedup_over(_reference(each.case)) for each in results if each.case in PAR}
-        timed = {case: speedup for case, speedup in speedups.items() if speedup}
-        chart.draw(timed, PAR, jax.devices()[0].device_kind, arguments.plot)
-    return 0 if all(result.is_right for result in results) else 1
+    verdicts = [suites[name]() for name in arguments.suites or suites]
+    print(peers.title())
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

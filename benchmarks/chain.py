@@ -5,22 +5,19 @@ python -m benchmarks.chain
 
 import dataclasses
 import functools
-import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 import pallas_gemm as pg
+from benchmarks import wall_time
 from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 
 LAYERS = 32
 SHAPES = ((8, 4096), (1, 2048), (16, 7168))  # Rows, and the width of each square layer.
-_ROUNDS = 21
-_TOKENS = 20  # A decoder queues one call after another, and waits only for the last.
 _ERROR_LIMIT = 0.03  # Each layer rounds to bfloat16, and the chains round differently.
 
 type Layer = Callable[[jax.Array, jax.Array], jax.Array]
@@ -41,19 +38,6 @@ def layers(x: Any, w: Any) -> dict[str, Layer]:
     }
 
 
-def microseconds(calls: dict[str, Callable[[], jax.Array]], queued: int) -> dict[str, float]:
-    """The median wall time of a call, when `queued` of them are made before waiting."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(queued - 1):
-                call()
-            call().block_until_ready()
-            times[name].append((time.perf_counter() - start) * 1e6 / queued)
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
 def main() -> int:
     if not _timing.on_gpu():
         sys.exit("this needs a GPU")
@@ -69,11 +53,11 @@ def main() -> int:
         for name, call in calls.items():
             if (error := _cases.error(call(), answer)) > _ERROR_LIMIT:
                 sys.exit(f"wrong result: M={m} N=K={width} with dependent launch {name} is off by {error:.1e}")
-        for queued in (_TOKENS, 1):
-            times = microseconds(calls, queued)
+        for queued in (wall_time.QUEUED, 1):
+            times = wall_time.microseconds(calls, queued)
             figures = [*(f"{value:.1f}" for value in times.values()), f"{times['XLA'] / times['on']:.3f}"]
             rows.append([f"M={m} N=K={width}", str(queued), *figures])
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; wall time of {LAYERS} layers, median of {_ROUNDS}")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; {LAYERS} layers; {wall_time.METHOD}")
     print(format_table(["shape", "calls queued", "XLA us", "dependent launch off", "on", "XLA over on"], rows))
     return 0
 

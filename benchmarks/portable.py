@@ -4,15 +4,12 @@ python -m benchmarks.portable
 """
 
 import functools
-import os
 import sys
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves memory for PyTorch.
 
 import jax
 
 import pallas_gemm as pg
-from benchmarks import torch_peer
+from benchmarks.product_peers import PEERS
 from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import MODEL_CASES, Case, blockwise
@@ -32,7 +29,7 @@ COLUMNS = ("triton", "gluon", "xla", "torch")
 
 def checked_contestants(case: Case) -> dict[str, Contestant]:
     inputs = _cases.make_inputs(case)
-    entrants = {"torch": torch_peer.enter(inputs), "xla": xla(inputs) if case.family == "dense" else None}
+    entrants = {"torch": PEERS["PyTorch"](inputs), "xla": xla(inputs) if case.family == "dense" else None}
     answer = _cases.float32_answer(inputs)
     for backend in ("triton", "gluon"):
         contestant = jitted(functools.partial(_cases.ours, backend=backend), inputs)

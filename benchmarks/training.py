@@ -10,13 +10,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.against_peers import OTHER_CASES  # First, because it leaves memory for PyTorch.
-
-# isort: split
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from benchmarks.against_peers import OTHER_CASES
 from pallas_gemm._core.table import format_table
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import MODEL_CASES, Case, Inputs

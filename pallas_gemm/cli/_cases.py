@@ -25,6 +25,7 @@ class Case:
     swiglu: bool = False  # With a bias and the SwiGLU epilogue.
     dtype: str = "bfloat16"  # Of operands that have no format.
     w_has_zeros: bool = False
+    w_scale_dtype: str | None = None  # In place of the type that `quantize` gives.
 
     @property
     def shape(self) -> str:
@@ -118,6 +119,8 @@ def make_inputs(case: Case) -> Inputs:
         pg.quantize(array, format) if format else array.astype(case.dtype)
         for array, format in ((x, case.x_format), (w, case.w_format))
     )
+    if case.w_scale_dtype:
+        w = dataclasses.replace(w, scales=w.scales.astype(case.w_scale_dtype))
     if case.w_has_zeros:
         w = dataclasses.replace(w, zeros=jax.random.randint(jax.random.key(3), w.scales.shape, 6, 11, jnp.uint8))
     return Inputs(x, w, sizes, bias)
