@@ -37,4 +37,4 @@ def axis_of_n(checkpoint: Checkpoint, tensor: Tensor) -> int:
 
 def warn_if_interleaved(checkpoint: Checkpoint, tensor: Tensor) -> None:
     if _GATE_UP in tensor.name and "gpt_oss" in checkpoint.config_values("model_type"):
-        warnings.warn(f"gpt-oss interleaves gate and up, so the parts of {tensor.name!r} are not those", stacklevel=3)
+        warnings.warn(f"gpt-oss interleaves gate and up, so the parts of {tensor.name!r} are not those", stacklevel=4)

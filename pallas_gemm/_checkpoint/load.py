@@ -72,11 +72,27 @@ def load_weight(
       split: if above 1, returns a tuple of so many equal parts along N, each with that sharding.
       raw: reads the tensor of exactly this name, of any type, and interprets nothing.
     """
-    names, split = _checked_names(name), _checked_split(split)
-    stacked = _EXPERT in names[0]
+    names, split = checked_names(name), _checked_split(split)
     numbers = None if experts is None else _checked_experts(experts)
     shardings = _checked_shardings(sharding)
-    checkpoint = Checkpoint(path)
+    weights = _weights(Checkpoint(path), names, shardings, numbers, split, raw)
+    return weights if split > 1 else weights[0]
+
+
+def read_weight(checkpoint: Checkpoint, names: Sequence[str], sharding: Placement) -> Weight:
+    """`load_weight` from a checkpoint that is already open."""
+    return _weights(checkpoint, names, _checked_shardings(sharding), numbers=None, split=1, raw=False)[0]
+
+
+def _weights(
+    checkpoint: Checkpoint,
+    names: Sequence[str],
+    shardings: dict[str, Sharding | None],
+    numbers: Sequence[int] | None,
+    split: int,
+    raw: bool,
+) -> tuple[Weight, ...]:
+    stacked = _EXPERT in names[0]
     find = find_tensor if raw else find_module
     if stacked:
         numbers = numbers or range(max(_count_experts(checkpoint, pattern) for pattern in names))
@@ -92,8 +108,7 @@ def load_weight(
         fused.warn_if_interleaved(checkpoint, first.stored)
     format, parts = assembly.assemble(modules, stacked, numbers, split, axis, shardings["values"])
     symmetric = all(module.symmetric for row in modules for module in row)
-    weights = tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, shardings))
-    return weights if split > 1 else weights[0]
+    return tuple(_weight(format, leaves, symmetric) for leaves in _read(names[0], format, parts, shardings))
 
 
 def _read(
@@ -127,7 +142,7 @@ def _weight(format: Format | None, leaves: dict[str, jax.Array], symmetric: bool
     return q if symmetric else with_leaves(q, zeros=leaves["zeros"])
 
 
-def _checked_names(name: Any) -> Sequence[str]:
+def checked_names(name: Any) -> Sequence[str]:
     names = [name] if isinstance(name, str) else name
     if not isinstance(names, Sequence) or not names or not all(isinstance(item, str) for item in names):
         raise TypeError(f"name: got {name!r}, expected a string or a sequence of at least one string")
@@ -175,11 +190,11 @@ def _checked_shardings(sharding: Placement) -> dict[str, Sharding | None]:
     shardings, last = {}, None if isinstance(sharding, QArray) else sharding
     for field in ("values", "scales", "zeros", "global_scale"):
         own = getattr(sharding, field, None) if isinstance(sharding, QArray) else None
-        shardings[field] = _checked_sharding(last := last if own is None else own)
+        shardings[field] = checked_sharding(last := last if own is None else own)
     return shardings
 
 
-def _checked_sharding(sharding: Any) -> Sharding | None:
+def checked_sharding(sharding: Any) -> Sharding | None:
     if isinstance(sharding, PartitionSpec) and not jax.sharding.get_abstract_mesh().empty:
         return NamedSharding(jax.sharding.get_mesh(), sharding)
     if sharding is not None and not isinstance(sharding, Sharding):

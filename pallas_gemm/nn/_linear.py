@@ -1,12 +1,16 @@
 """The dense layer."""
 
-from typing import Any
+import os
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 from flax import nnx
 from jax import lax
 
 import pallas_gemm as pg
+from pallas_gemm._checkpoint.linear import Affine, read_linear
+from pallas_gemm._checkpoint.load import Placement
 from pallas_gemm.nn import _weights
 
 
@@ -14,6 +18,29 @@ class Linear(nnx.Linear):
     """`nnx.Linear` through `pg.matmul`, with the same arguments, `kernel` and `bias`."""
 
     kernel: Any
+
+    @classmethod
+    def from_checkpoint(
+        cls, path: str | os.PathLike[str], name: str | Sequence[str], *, dtype: Any = None, sharding: Placement = None
+    ) -> Self:
+        """Reads a module with its bias, if it has one. A quantized weight stays quantized.
+
+        Args:
+          path: As in `pg.load_weight`.
+          name: The module's name, or several, whose results then lie side by side.
+          dtype: Of the product, and of the parameters that are not quantized. Those default to their stored type.
+          sharding: As in `pg.load_weight`: that of the weight as `[out_features, in_features]`.
+        """
+        affine = read_linear(path, name, sharding)
+        out_features, in_features = affine.shape
+        options = {"dtype": dtype, "kernel_init": nnx.initializers.zeros}
+        layer = nnx.eval_shape(lambda: cls(in_features, out_features, **options, rngs=nnx.Rngs(0)))
+        layer._hold(affine, dtype)
+        return layer
+
+    def _hold(self, affine: Affine, dtype: Any) -> None:
+        self.kernel, self.bias = (_weights.loaded(each, dtype) for each in affine)
+        self.use_bias, self.param_dtype = affine.bias is not None, _weights.loaded_dtype(dtype, *affine)
 
     def quantize(self, format: str) -> None:
         """Replaces `kernel` with a `Quantized` one of shape `[out_features, in_features]`."""
@@ -33,9 +60,13 @@ class Linear(nnx.Linear):
             if transposed:
                 raise ValueError("dot_general: got another function, expected the default for a kernel in nn.Quantized")
             return super().__call__(inputs, out_sharding)
+        out_dtype = self.preferred_element_type
         if transposed and _weights.is_narrow(kernel):
             dtype = _weights.computation_dtype(self.dtype, inputs, self.param_dtype)
-            inputs, _, bias = self.promote_dtype((inputs, None, bias), dtype=dtype)
+            if self.precision is None and _weights.stays_bfloat16(self.dtype, dtype, inputs, kernel):
+                out_dtype = dtype if out_dtype is None else out_dtype
+            else:
+                inputs, _, bias = self.promote_dtype((inputs, None, bias), dtype=dtype)
         else:
             inputs, kernel, bias = self.promote_dtype((inputs, kernel, bias), dtype=self.dtype)
         if inputs.ndim:
@@ -44,7 +75,7 @@ class Linear(nnx.Linear):
             inputs[None] if inputs.ndim == 1 else inputs,
             kernel,
             bias=bias,
-            out_dtype=self.preferred_element_type,
+            out_dtype=out_dtype,
             precision=self.precision,
             out_sharding=None if inputs.ndim == 1 else out_sharding,
             transpose_rhs=transposed,

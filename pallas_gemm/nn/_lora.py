@@ -14,7 +14,7 @@ from pallas_gemm._core import grouping
 from pallas_gemm._moe import routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._primitives import array_types
-from pallas_gemm.nn import _weights
+from pallas_gemm.nn import _initializers, _weights
 
 
 class MultiLoRA(nnx.Module):
@@ -54,8 +54,8 @@ class MultiLoRA(nnx.Module):
         if not widths or min(widths) < 1:
             raise ValueError(f"out_features: got {out_features}, expected one or more positive widths")
         a_shape, b_shape = (num_adapters, in_features, len(widths) * lora_rank), (num_adapters, lora_rank, sum(widths))
-        self.lora_a = nnx.LoRAParam(_weights.stacked(a_initializer, rngs.params(), a_shape, param_dtype))
-        self.lora_b = nnx.LoRAParam(_weights.stacked(b_initializer, rngs.params(), b_shape, param_dtype))
+        self.lora_a = nnx.LoRAParam(_initializers.stacked(a_initializer, rngs.params(), a_shape, param_dtype))
+        self.lora_b = nnx.LoRAParam(_initializers.stacked(b_initializer, rngs.params(), b_shape, param_dtype))
         self.base_module = base_module
         self.in_features, self.out_features, self.dtype = in_features, widths, dtype
         self.scale = jnp.asarray(scale) if isinstance(scale, Sequence) else scale

@@ -85,9 +85,22 @@ def computation_dtype(dtype: DTypeLike | None, *values: ArrayLike | DTypeLike) -
         return jnp.result_type(*values) if dtype is None else dtype
 
 
-def stacked(init: jax.nn.initializers.Initializer, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> Any:
-    """Draws each matrix by itself, so that their number does not count towards the fan-in."""
-    return jax.vmap(lambda key: init(key, shape[1:], dtype))(jax.random.split(key, shape[0]))
+def stays_bfloat16(asked: DTypeLike | None, result: DTypeLike, x: jax.Array, *weights: jax.Array | pg.QArray) -> bool:
+    """No kernel decodes weights for float32 rows, so bfloat16 ones are widened only if the layer's `dtype` asks."""
+    return asked is None and (x.dtype, result) == (jnp.bfloat16, jnp.float32) and all(map(is_narrow, weights))
+
+
+def loaded(weight: Any, dtype: DTypeLike | None) -> Any:
+    """The variable for a checkpoint's array, or None for None."""
+    if isinstance(weight, pg.QArray):
+        return Quantized(weight)
+    return nnx.data(None) if weight is None else nnx.Param(weight if dtype is None else weight.astype(dtype))
+
+
+def loaded_dtype(dtype: DTypeLike | None, *weights: Any) -> DTypeLike:
+    """The `param_dtype` of a loaded layer. Python's `float` is weak, and leaves the result's type to the input."""
+    plain = [each.dtype for each in weights if each is not None and not is_narrow(each)]
+    return computation_dtype(dtype, *plain) if plain or dtype is not None else float
 
 
 def require_features(x: jax.Array, features: int) -> None:
