@@ -29,6 +29,7 @@ def matmul(
     epilogue: Callable[..., Any] | Epilogue | None = None,
     out_dtype: Any = None,
     precision: Any = None,
+    recipe: str | None = None,
     out_sharding: Any = None,
     transpose_rhs: bool = False,
     transpose_out: bool = False,
@@ -44,6 +45,7 @@ def matmul(
       epilogue: An elementwise function of the accumulator, or a `pg.Epilogue`.
       out_dtype: Defaults to the operands' common type.
       precision: For float32 operands, as in `jnp.matmul`.
+      recipe: "fp8" quantizes plain operands in blocks, for this product and for both of its gradients.
       out_sharding: The sharding of the result, as in `jnp.matmul`.
       transpose_rhs: `w` is `[..., N, K]`, as checkpoints store it.
       transpose_out: Swap the last two axes of the result.
@@ -60,7 +62,8 @@ def matmul(
     n = _columns(x, weights, [(), x.shape[:-2]], transpose_rhs, epilogue)
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts=None), groups=None, fill=None)
     epilogue = epilogues.with_checked_operands(epilogue, _result_shape(x.shape[:-1], n, epilogue), experts=None)
-    product = _product(inputs, epilogue, (), out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    options = out_dtype, precision, recipe, transpose_rhs, transpose_out, backend, config
+    product = described(inputs, epilogue, (), *options)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
@@ -75,6 +78,7 @@ def grouped_matmul(
     epilogue: Callable[..., Any] | Epilogue | None = None,
     out_dtype: Any = None,
     precision: Any = None,
+    recipe: str | None = None,
     out_sharding: Any = None,
     transpose_rhs: bool = False,
     transpose_out: bool = False,
@@ -121,7 +125,8 @@ def grouped_matmul(
         checks.require_shape("fill", fill, [(), returned], "a scalar or the shape of the result")
     inputs = Inputs(x, weights, _biases(bias, epilogue, n, experts), row_groups, fill)
     epilogue = epilogues.with_checked_operands(epilogue, shape, experts)
-    product = _product(inputs, epilogue, splits, out_dtype, precision, transpose_rhs, transpose_out, backend, config)
+    options = out_dtype, precision, recipe, transpose_rhs, transpose_out, backend, config
+    product = described(inputs, epilogue, splits, *options)
     return _sharded(evaluate(product, inputs, epilogue), out_sharding)
 
 
@@ -168,22 +173,24 @@ def _biases(bias: Any, epilogue: Epilogue | None, n: int, experts: int | None) -
 _interned = functools.lru_cache(maxsize=256)(Product)
 
 
-def _product(
+def described(
     inputs: Inputs,
     epilogue: Epilogue | None,
     plane_splits: tuple[int, ...],
     out_dtype: Any,
-    precision: Any,
-    transpose_rhs: Any,
-    transpose_out: Any,
-    backend: Any,
-    config: Any,
+    precision: Any = None,
+    recipe: Any = None,
+    transpose_rhs: Any = False,
+    transpose_out: Any = False,
+    backend: Any = None,
+    config: Any = None,
 ) -> Product:
     dtypes = values_of(inputs.x).dtype, values_of(inputs.w[0]).dtype
     return (_interned if config is None else Product)(
         plane_splits=plane_splits,
         out_dtype=checks.out_dtype(out_dtype, *dtypes),
         precision=_precision(precision, *dtypes),
+        recipe=None if recipe is None else checks.recipe(recipe, x=inputs.x, w=inputs.w[0]),
         transpose_rhs=bool(transpose_rhs),
         transpose_out=checks.flag("transpose_out", transpose_out),
         backend=_dispatch.requested_backend(backend, config),

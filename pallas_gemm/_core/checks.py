@@ -77,6 +77,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def recipe(value: Any, **operands: Any) -> str:
+    if not isinstance(value, str) or value != "fp8":
+        raise ValueError(f"recipe: got {value!r}, expected None or 'fp8'")
+    for name, operand in operands.items():
+        if isinstance(operand, qarray.QArray):
+            raise TypeError(f"{name}: got a QArray, expected a plain array, which recipe='fp8' quantizes itself")
+    return value
+
+
 def common_dtype(*dtypes: np.dtype) -> np.dtype:
     """The type that holds all of `dtypes`; float8 and the bytes of a `QArray` have no vote."""
     voters = {dtype for dtype in dtypes if dtype.itemsize > 1} or {np.dtype(jnp.bfloat16)}

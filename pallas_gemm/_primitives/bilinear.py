@@ -32,13 +32,13 @@ def _settings(source: Contraction, dtype: np.dtype, out_dtype: np.dtype) -> dict
     """Returns the settings of an operation on factors of `dtype` in the derivative of `source`."""
     # Without a precision, float32 is where bfloat16 and float16 meet, and must lose nothing.
     precision = source.precision or (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
-    shared = {name: getattr(source, name) for name in ("device", "backend", "traced_groups")}
+    shared = {name: getattr(source, name) for name in ("device", "backend", "traced_groups", "recipe")}
     return {"out_dtype": out_dtype, "precision": precision, **shared}
 
 
 def _multiply(source: Contraction, x: Any, w: Any, groups: Groups | None, out_dtype: Any, transpose_rhs: bool) -> Any:
     """`[*lead, m, k]` times `[*lead, experts, k, n]`. Rows without an expert are 0."""
-    settings = _settings(source, common_dtype(x.dtype, w.dtype), out_dtype)
+    settings = _settings(source, common_dtype(x.dtype, qarray.values_of(w).dtype), out_dtype)
     fill = None if groups is None else zero_fill(x.ndim - 2)
     product = Product(**settings, transpose_rhs=transpose_rhs, derived=True)
     return multiply(product, Arrays(jnp.expand_dims(x, -2), (w,), (), (), groups, fill))
@@ -55,7 +55,7 @@ def of_each_row(source: Contraction, array: jax.Array, groups: Groups, like: Any
         rows = lookup(*primals)
         ones = jnp.ones((*rows.shape[:-1], 1), rows.dtype)
         ones = array_types.resharded(ones, like.sharding.mesh, (*array_types.spec_of(jax.typeof(rows))[:-1], None))
-        exact = dataclasses.replace(source, precision=None)
+        exact = dataclasses.replace(source, precision=None, recipe=None)
         tangent = _multiply(exact, ones, tangents[0], primals[1], rows.dtype, transpose_rhs=False)
         return rows, array_types.spread(tangent, jax.typeof(rows))
 
@@ -160,8 +160,8 @@ def _plane_parts(product: Product, array: jax.Array, axis: int) -> Sequence[jax.
 def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     x, [w] = arrays.x.aval, arrays.w
     dtype = common_dtype(x.dtype, qarray.values_of(w).dtype)
-    if isinstance(w, qarray.QArray):  # Its blocks run along K, which this product does not contract.
-        w = as_plain(w, dtype)
+    if isinstance(w, qarray.QArray):  # Planes may end inside a block, and prepared scales serve only sums over K.
+        w = as_plain(w, dtype) if product.plane_splits else qarray.with_leaves(w, scales=w.scales)
     w_parts = _plane_parts(product, w, -2 if product.transpose_rhs else -1)
     planes = [
         _multiply(product, part, w_part, arrays.groups, x.dtype, not product.transpose_rhs)

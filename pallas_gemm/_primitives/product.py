@@ -17,7 +17,7 @@ from pallas_gemm._core.problem import OperandKind, Settings, filled, indices
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD
-from pallas_gemm._primitives import array_types, unfused
+from pallas_gemm._primitives import across_blocks, array_types, recipe, unfused
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher, result_types
 from pallas_gemm._primitives.splits import Labels, Signature, Split, whole_blocks
@@ -47,6 +47,10 @@ class Product(Contraction, Settings):
         if arrays.groups is not None and self.traced_groups:
             grouping.check_traced(arrays.groups, arrays.x.shape[-3])
 
+    def backend_for(self, problem: Problem) -> str | None:
+        gives_way = self.derived and self.backend and _dispatch.load_backend(self.backend).why_not(problem, self.device)
+        return None if gives_way else self.backend
+
     def columns(self, arrays: Any) -> int:
         """Counts the columns before gating."""
         return arrays.w[0].shape[-2 if self.transpose_rhs else -1] * len(arrays.w)
@@ -71,17 +75,17 @@ class Product(Contraction, Settings):
         lead = {f"lead{axis}": size for axis, size in enumerate(self.out_shape(arrays)[:-2])}
         (m, n), k = self._matrix(arrays), arrays.x.shape[-1]
         pieces = {**lead, "m": m, "n": 1 if self._has_halves(arrays.w) else n, "k": k}
-        for format in filter(None, map(qarray.format_of, (arrays.x, arrays.w[0]))):
-            pieces["k"] = math.gcd(pieces["k"], whole_blocks(k, format.k_unit))
+        w_labels = ("n", "k") if self.transpose_rhs else ("k", "n")
+        if x_format := qarray.format_of(arrays.x):
+            pieces["k"] = math.gcd(pieces["k"], whole_blocks(k, x_format.k_unit))
         if w_format := qarray.format_of(arrays.w[0]):
-            if any(map(qarray.prepared_scales, arrays.w)):
-                pieces["k"] = math.gcd(pieces["k"], whole_blocks(k, SCALES_IN_A_WORD * w_format.k_unit))
-            pieces["n"] = math.gcd(pieces["n"], whole_blocks(arrays.w[0].shape[-2], w_format.block_rows))
+            unit = w_format.k_unit * (SCALES_IN_A_WORD if any(map(qarray.prepared_scales, arrays.w)) else 1)
+            for label, size, block in zip(w_labels, arrays.w[0].shape[-2:], (w_format.block_rows, unit), strict=True):
+                pieces[label] = math.gcd(pieces[label], whole_blocks(size, block))
 
         def labelled(tree: Any, *own: str | None) -> list[tuple[Any, Labels]]:
             return [(leaf.shape, (*lead, *own)) for leaf in jax.tree.leaves(tree)]
 
-        w_labels = ("n", "k") if self.transpose_rhs else ("k", "n")
         matrices = labelled(arrays.x, "m", None, "k") + labelled(arrays.w, None, *w_labels)
         sides = [
             *labelled(arrays.bias, None, None, None if self._has_halves(arrays.bias) else "n"),
@@ -177,23 +181,30 @@ def _run_folded(product: Product, arrays: Arrays, folding: Folding, launch: Laun
     if product.transpose_out and batch != math.prod(folding.lead):  # The entries' rows would not be neighbours.
         upright = arrays._replace(fill=None if arrays.fill is None else arrays.fill.mT)
         return _run_folded(dataclasses.replace(product, transpose_out=False), upright, folding, launch).mT
-    if batch != math.prod(folding.lead):
-        product, arrays = product.with_indices(arrays, "row", 0)
-    arrays = _folded(product, arrays, folding, batch)
-    problem = _problem(product, arrays, batch)
-    backend = product.backend
-    if product.derived and backend and _dispatch.load_backend(backend).why_not(problem, product.device):
-        backend = None
-    choice = _dispatch.choose(problem, product.device, backend, product.config)
+    problem, arrays = for_backends(product, arrays, folding)
+    plain, is_empty = across_blocks.without(problem), 0 in (problem.out.size, problem.groups, problem.experts)
+    backend = product.backend_for(plain)
+    if plain is not problem and problem.k and not is_empty:
+        return folding.unfolded(across_blocks.multiply(problem, arrays, product.device, backend, launch), rows, columns)
+    choice = _dispatch.choose(plain, product.device, backend, product.config)
 
     def on_backend() -> jax.Array:
-        if problem.out.size == 0:
-            return jnp.zeros(problem.out.shape, problem.out_dtype)
-        if problem.groups == 0 or problem.experts == 0:
+        if is_empty or plain is not problem:
             return filled(problem, arrays)
         return _dispatch.load_backend(choice.backend).run(problem, arrays, choice.config, product.device)
 
-    return folding.unfolded(launch(Launch(problem, choice), on_backend), rows, columns)
+    return folding.unfolded(launch(Launch(plain, choice), on_backend), rows, columns)
+
+
+def for_backends(product: Product, arrays: Arrays, folding: Folding) -> tuple[Problem, Arrays]:
+    batch = _batch(product, arrays, folding)
+    if product.recipe:
+        arrays = recipe.quantized_operands(product, arrays, product.transpose_rhs)
+        product = dataclasses.replace(product, transpose_rhs=True, precision=None)
+    if batch != math.prod(folding.lead):
+        product, arrays = product.with_indices(arrays, "row", 0)
+    arrays = _folded(product, arrays, folding, batch)
+    return _problem(product, arrays, batch), arrays
 
 
 def _batch(product: Product, arrays: Arrays, folding: Folding) -> int:

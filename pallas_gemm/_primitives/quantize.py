@@ -42,6 +42,9 @@ class Quantize(Operation):
         return dataclasses.replace(self, k_axes=split.axes.get("k", ())).run(arrays, launch)
 
     def run(self, arrays: Plain, launch: Launcher) -> list[jax.Array]:
+        return self.encode(arrays)
+
+    def encode(self, arrays: Plain) -> list[jax.Array]:
         array = jnp.broadcast_to(arrays.array, leading_shape(arrays, arrays.array.ndim))
         platform = None if self.backend == "xla" or self.device.simulated else self.device.arch
         if (platform, self.format.name, self.rounding) == ("sm_90", "fp8_1x128", "exact"):
