@@ -24,9 +24,10 @@ class Case:
     ours: Callable
     plain: Callable
 
-    def arrays(self, seed=0):
+    def arrays(self, seed=0, experts=E):
         """The floating-point ones."""
-        rng, sizes = np.random.default_rng(seed), {"b": 4, "e": E, "m": M, "k": K, "n": N, "N": 2 * N, "p": 3, "1": 1}
+        rng = np.random.default_rng(seed)
+        sizes = {"b": 4, "e": experts, "m": M, "k": K, "n": N, "N": 2 * N, "p": 3, "1": 1}
         shapes = {name: [sizes[axis] for axis in axes] for name, axes in self.axes.items() if name != "out"}
         return {name: (0.5 * rng.standard_normal(shape)).astype(np.float32) for name, shape in shapes.items()}
 
@@ -40,7 +41,7 @@ def choices(a):
     """`[M, E]`, with a 1 for each row's expert."""
     offsets, rows = a.get("offsets", OFFSETS), np.arange(M)[:, None]
     in_group = (rows >= offsets[:-1]) & (rows < offsets[1:])
-    return in_group.astype(jnp.float32) @ (a.get("ids", IDS)[:, None] == np.arange(E)).astype(jnp.float32)
+    return in_group.astype(jnp.float32) @ (a.get("ids", IDS)[:, None] == np.arange(len(a["w"]))).astype(jnp.float32)
 
 
 def routed(a, w="w", subscripts="mk,ekn"):

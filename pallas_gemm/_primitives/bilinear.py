@@ -24,6 +24,7 @@ from pallas_gemm._formats import qarray
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._primitives import array_types, unfused
 from pallas_gemm._primitives.operation import Contraction, define
+from pallas_gemm._primitives.placement import placed_like
 from pallas_gemm._primitives.product import Product, leading_rank, zero_fill
 from pallas_gemm._primitives.weight_gradient import Factors, OuterSum
 
@@ -85,7 +86,8 @@ def _product_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: 
     if _changes(changes.x):
         terms.append(multiply(_derived(operation), plain._replace(x=changes.x)))
     if _changes(changes.w[0]):
-        terms.append(multiply(_derived(operation), plain._replace(w=changes.w)))
+        dw = placed_like(changes.w[0], arrays.w[0], operation.device)
+        terms.append(multiply(_derived(operation), plain._replace(w=(dw,))))
     bias, fill = tuple(filter(_changes, changes.bias)), changes.fill if _changes(changes.fill) else None
     if bias or fill is not None:
         sides, like = arrays._replace(bias=bias, fill=fill), operation.epilogue_type(arrays)
@@ -173,8 +175,7 @@ def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.
 def _w_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     w = arrays.w[0].aval
     dtype = common_dtype(qarray.values_of(arrays.x).dtype, w.dtype)
-    kept, unreduced = tuple(size != 1 for size in w.shape[:-3]), w.sharding.spec.unreduced
-    operation = OuterSum(**_settings(product, dtype, w.dtype), experts=w.shape[-3], kept=kept, unreduced=unreduced)
+    operation = OuterSum.of_weights(w, **_settings(product, dtype, w.dtype))
     planes = jnp.unstack(as_plain(arrays.x, dtype), axis=-2)
     pairs = zip(planes, _plane_parts(product, cotangent.astype(dtype), -1), strict=True)
     parts = [

@@ -25,13 +25,13 @@ def over_leading_axes(function: Callable[..., Any], rank: int, *args: Any) -> An
 
 
 def groups_of_shard(groups: Groups, rank: int, experts: int, m: int, shard: Any, shards: int) -> Groups:
-    """The groups as they look from one of several shards of `m` rows."""
+    """The groups as they look from one of several shards of `m` rows. `shard` may follow the first leading axis."""
 
-    def of_entry(groups: Groups) -> Groups:
+    def of_entry(groups: Groups, shard: jax.Array) -> Groups:
         offsets, ids = grouping.resolve(groups, m * shards, experts)
         return Groups(None, jnp.clip(offsets - shard * m, 0, m), ids, None)
 
-    return over_leading_axes(of_entry, rank, groups)
+    return over_leading_axes(of_entry, rank, groups, jnp.expand_dims(shard, range(shard.ndim, rank)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,10 +17,10 @@ from pallas_gemm._core.problem import OperandKind, Settings, filled, indices
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.scale_words import SCALES_IN_A_WORD
-from pallas_gemm._primitives import across_blocks, array_types, recipe, unfused
+from pallas_gemm._primitives import across_blocks, array_types, expert_shards, recipe, unfused
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher, result_types
-from pallas_gemm._primitives.splits import Labels, Signature, Split, whole_blocks
+from pallas_gemm._primitives.splits import EXPERT, Labels, Signature, Split, whole_blocks
 from pallas_gemm.configs import Config
 
 
@@ -74,7 +74,7 @@ class Product(Contraction, Settings):
     def signature(self, arrays: Arrays) -> Signature:
         lead = {f"lead{axis}": size for axis, size in enumerate(self.out_shape(arrays)[:-2])}
         (m, n), k = self._matrix(arrays), arrays.x.shape[-1]
-        pieces = {**lead, "m": m, "n": 1 if self._has_halves(arrays.w) else n, "k": k}
+        pieces = {**lead, EXPERT: arrays.w[0].shape[-3], "m": m, "n": 1 if self._has_halves(arrays.w) else n, "k": k}
         w_labels = ("n", "k") if self.transpose_rhs else ("k", "n")
         if x_format := qarray.format_of(arrays.x):
             pieces["k"] = math.gcd(pieces["k"], whole_blocks(k, x_format.k_unit))
@@ -86,10 +86,10 @@ class Product(Contraction, Settings):
         def labelled(tree: Any, *own: str | None) -> list[tuple[Any, Labels]]:
             return [(leaf.shape, (*lead, *own)) for leaf in jax.tree.leaves(tree)]
 
-        matrices = labelled(arrays.x, "m", None, "k") + labelled(arrays.w, None, *w_labels)
+        matrices = labelled(arrays.x, "m", None, "k") + labelled(arrays.w, EXPERT, *w_labels)
         sides = [
-            *labelled(arrays.bias, None, None, None if self._has_halves(arrays.bias) else "n"),
-            *labelled(arrays.operands, None, "m", "n"),
+            *labelled(arrays.bias, EXPERT, None, None if self._has_halves(arrays.bias) else "n"),
+            *labelled(arrays.operands, EXPERT, "m", "n"),
             *labelled(arrays.groups),
             *labelled(arrays.fill, None, *self._swapped("m", "n")),
         ]
@@ -134,13 +134,25 @@ class Product(Contraction, Settings):
         return unfused.finish(self, sums, arrays, self.program, self.epilogue_type(arrays))
 
     def run_shard(self, arrays: Arrays, split: Split, launch: Launcher) -> jax.Array:
-        m, n = self._matrix(arrays)
+        """Cuts the rows and the experts, and leaves the rest to `_run_columns`."""
+        if split.shared:
+            arrays = expert_shards.with_rows_of_peers(arrays, split)
+        rank, m, own = leading_rank(arrays), self._matrix(arrays)[0], arrays.w[0].shape[-3]
         if "m" in split.axes:
-            self, arrays = self.with_indices(arrays, "row", split.index("m") * m)
+            shard = split.index("m")
+            self, arrays = self.with_indices(arrays, "row", jnp.expand_dims(shard, range(shard.ndim, rank + 3)) * m)
             if arrays.groups is not None:
-                place = split.index("m"), split.shards("m")
-                groups = groups_of_shard(arrays.groups, leading_rank(arrays), arrays.w[0].shape[-3], m, *place)
+                groups = groups_of_shard(arrays.groups, rank, own * split.shards(EXPERT), m, shard, split.shards("m"))
                 arrays = arrays._replace(groups=groups)
+        if EXPERT not in split.axes:
+            return self._run_columns(arrays, split, launch)
+        owned = expert_shards.own_rows(arrays.groups, rank, m, own, split)
+        arrays = arrays._replace(groups=expert_shards.own_groups(arrays.groups, rank, own, split))
+        result = self._run_columns(arrays, split, launch)
+        return expert_shards.from_owners(result, owned.mT if self.transpose_out else owned, split)
+
+    def _run_columns(self, arrays: Arrays, split: Split, launch: Launcher) -> jax.Array:
+        n = self._matrix(arrays)[1]
         if "n" in split.axes:
             self, arrays = self.with_indices(arrays, "column", split.index("n") * n)
             if self._has_halves(arrays.bias):

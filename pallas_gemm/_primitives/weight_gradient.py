@@ -11,9 +11,10 @@ import numpy as np
 from pallas_gemm._backends.xla import gradient
 from pallas_gemm._core import Groups, WeightGradient, grouping
 from pallas_gemm._dispatch import gradient as gradient_dispatch
+from pallas_gemm._primitives import array_types, expert_shards
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher
-from pallas_gemm._primitives.splits import Signature, Split
+from pallas_gemm._primitives.splits import EXPERT, Signature, Split
 
 
 class Factors(NamedTuple):
@@ -29,6 +30,14 @@ class OuterSum(Contraction):
     experts: int
     kept: tuple[bool, ...]  # For each leading axis, whether its entries have results of their own.
     unreduced: frozenset[str] = frozenset()  # The explicit axes on which the weights are tagged `reduced`.
+    expert_axes: tuple[Any, ...] = ()  # The explicit axes along which the experts are sharded.
+
+    @classmethod
+    def of_weights(cls, w: Any, **settings: Any) -> Self:
+        """The operation whose result is the cotangent of weights of the type `w`."""
+        kept, unreduced = tuple(size != 1 for size in w.shape[:-3]), w.sharding.spec.unreduced
+        expert_axes = tuple(jax.tree.leaves(array_types.spec_of(w)[-3]))
+        return cls(**settings, experts=w.shape[-3], kept=kept, unreduced=unreduced, expert_axes=expert_axes)
 
     def batched(self) -> Self:
         return dataclasses.replace(self, kept=(True, *self.kept))
@@ -52,19 +61,29 @@ class OuterSum(Contraction):
             (right.shape, (*lead, "m", "q")),
             *((leaf.shape, (*lead,)) for leaf in jax.tree.leaves(groups)),
         ]
-        pieces = {**lead, "m": left.shape[-2], "p": left.shape[-1], "q": right.shape[-1]}
-        out = self.out_shape(arrays), self.out_dtype, (*lead, None, "p", "q")
-        return dataclasses.replace(Signature.of(inputs, [out], pieces, matrices=2), unreduced=self.unreduced)
+        pieces = {**lead, EXPERT: self.experts, "m": left.shape[-2], "p": left.shape[-1], "q": right.shape[-1]}
+        out = self.out_shape(arrays), self.out_dtype, (*lead, EXPERT, "p", "q")
+        signature = Signature.of(inputs, [out], pieces, matrices=2)
+        return dataclasses.replace(signature, unreduced=self.unreduced, expert_axes=self.expert_axes)
 
     def run_shard(self, arrays: Factors, split: Split, launch: Launcher) -> jax.Array:
+        summed = ["m", *(f"lead{axis}" for axis, kept in enumerate(self.kept) if not kept)]
+        if split.shared:
+            arrays = expert_shards.with_rows_of_peers(arrays, split)
+            self = dataclasses.replace(self, kept=(False, *self.kept))
         if "m" in split.axes and arrays.groups is not None:
             place = arrays.left.shape[-2], split.index("m"), split.shards("m")
             arrays = arrays._replace(groups=groups_of_shard(arrays.groups, len(self.kept), self.experts, *place))
-        summed = ["m", *(f"lead{axis}" for axis, kept in enumerate(self.kept) if not kept)]
-        if not split.axes.keys() & summed:
-            return self.run(arrays, launch)
-        partial = dataclasses.replace(self, out_dtype=np.dtype(np.float32)).run(arrays, launch)
-        return split.total(partial, summed).astype(self.out_dtype)
+        if EXPERT in split.axes:
+            self = dataclasses.replace(self, experts=self.experts // split.shards(EXPERT))
+            groups = expert_shards.own_groups(arrays.groups, len(self.kept), self.experts, split)
+            arrays = arrays._replace(groups=groups)
+        if all(name in split.shared for label in summed for name in split.axes.get(label, ())):
+            result = self.run(arrays, launch)
+        else:
+            partial = dataclasses.replace(self, out_dtype=np.dtype(np.float32)).run(arrays, launch)
+            result = split.total(partial, summed).astype(self.out_dtype)
+        return result[0] if split.shared else result
 
     def run(self, arrays: Factors, launch: Launcher) -> jax.Array:
         shape, m = self.out_shape(arrays), arrays.left.shape[-2]

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import re
+import pathlib
 import subprocess
 import sys
 
@@ -12,19 +12,13 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 from jax import P, lax
-from jax.sharding import AxisType
 
 import pallas_gemm as pg
+from tests.eight_devices import AXIS_TYPES, HAS_DEVICES, MOVES, mesh_of, placed, run
 from tests.harness import BF16, F32
 from tests.quantized_oracle import random_qarray
 from tests.transform_cases import CASES, IDS, E, K, M, N, assert_trees_close, grouped, loss, routed
 
-_HAS_DEVICES = jax.default_backend() == "cpu" and jax.device_count() == 8
-_AXIS_TYPES = {
-    "auto": (AxisType.Auto,) * 2,
-    "explicit": (AxisType.Explicit,) * 2,
-    "mixed": (AxisType.Explicit, AxisType.Auto),
-}
 # Which mesh axis each axis of a case is sharded along.
 _LAYOUTS = {
     "rows_and_n": {"m": "a", "n": "b", "N": "b"},
@@ -33,32 +27,17 @@ _LAYOUTS = {
     "n_and_k": {"n": "a", "N": "a", "k": "b"},
     "rows_twice": {"m": ("b", "a")},
 }
-_MOVES = {"all-gather", "all-to-all", "collective-permute"}
 
 
-@pytest.mark.skipif(_HAS_DEVICES, reason="this is that process")
+@pytest.mark.skipif(HAS_DEVICES, reason="this is that process")
 def test_in_a_process_with_eight_devices(request):
     """The count of devices is fixed when JAX starts."""
-    command = [sys.executable, "-m", "pytest", "-n0", "-q", __file__]
+    command = [sys.executable, "-m", "pytest", "-n0", "-q", *pathlib.Path(__file__).parent.glob("test_shard*.py")]
     command += ["--exhaustive"] * request.config.getoption("--exhaustive")
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert " passed" in result.stdout
-
-
-def mesh_of(kind, shape=(2, 4)):
-    return jax.make_mesh(shape, ("a", "b"), _AXIS_TYPES[kind], devices=jax.devices()[: np.prod(shape)])
-
-
-def placed(mesh, tree, specs):
-    return jax.tree.map(lambda spec, part: jax.device_put(part, jax.NamedSharding(mesh, spec)), specs, tree)
-
-
-def run(function, *args):
-    """The result, and the collectives that it took."""
-    compiled = jax.jit(function).lower(*args).compile()
-    return compiled(*args), set(re.findall(rf" ({'|'.join((*_MOVES, 'all-reduce'))})(?:-start)?\(", compiled.as_text()))
 
 
 def with_gradient(function):
@@ -71,7 +50,7 @@ def expected(name):
 
 
 class JitTest(parameterized.TestCase):
-    __test__ = _HAS_DEVICES
+    __test__ = HAS_DEVICES
 
     def check(self, name, layout, kind, shape=(2, 4)):
         case, mesh, names = CASES[name], mesh_of(kind, shape), dict(_LAYOUTS[layout])
@@ -90,7 +69,7 @@ class JitTest(parameterized.TestCase):
         if name != "halves":
             self.assertTrue(result.sharding.is_equivalent_to(jax.NamedSharding(mesh, out_spec), result.ndim))
         if name not in ("planes", "pair_and_closure") or "n" not in names:
-            self.assertEmpty(backward & _MOVES)
+            self.assertEmpty(backward & MOVES)
 
     @parameterized.parameters(
         ("dense", "rows_twice", "auto"),
@@ -108,7 +87,7 @@ class JitTest(parameterized.TestCase):
     def test_some_layouts(self, name, layout, kind):
         self.check(name, layout, kind)
 
-    @parameterized.product(name=list(CASES), layout=list(_LAYOUTS), kind=list(_AXIS_TYPES))
+    @parameterized.product(name=list(CASES), layout=list(_LAYOUTS), kind=list(AXIS_TYPES))
     @pytest.mark.exhaustive
     def test_every_layout(self, name, layout, kind):
         self.check(name, layout, kind)
@@ -141,7 +120,7 @@ class JitTest(parameterized.TestCase):
             sharded = placed(mesh, {"x": xs, "residual": arrays["residual"]}, {"x": P("b", "a"), "residual": P("a")})
             ours, collectives = run(transformed(case.ours), arrays | sharded)
         assert_trees_close(ours, jax.jit(transformed(case.plain))(arrays | {"x": xs}))
-        self.assertEmpty(collectives & _MOVES)
+        self.assertEmpty(collectives & MOVES)
 
     @parameterized.parameters(
         ("auto", "fp8_128x128", "fp8_128x128", 256, set()),
@@ -154,7 +133,7 @@ class JitTest(parameterized.TestCase):
     )
     @pytest.mark.exhaustive
     def test_quantized(self, kind, x_format, w_format, n, moves):
-        rng, mesh = np.random.default_rng(0), jax.make_mesh((2, 2, 2), tuple("mnk"), _AXIS_TYPES[kind][:1] * 3)
+        rng, mesh = np.random.default_rng(0), jax.make_mesh((2, 2, 2), tuple("mnk"), AXIS_TYPES[kind][:1] * 3)
         x, w = random_qarray(rng, (256, 256), x_format), random_qarray(rng, (n, 256), w_format)
 
         def sharded(q, rows):
@@ -163,7 +142,7 @@ class JitTest(parameterized.TestCase):
         product = functools.partial(pg.matmul, epilogue=jnp.abs, transpose_rhs=True, out_dtype=F32)
         result, collectives = run(product, sharded(x, "m"), sharded(w, "n"))
         assert_trees_close(result, jnp.abs(pg.dequantize(x) @ pg.dequantize(w).T))
-        self.assertEqual(collectives & _MOVES, moves)
+        self.assertEqual(collectives & MOVES, moves)
 
     def test_out_sharding_eagerly_and_explain(self):
         mesh, case = mesh_of("explicit"), CASES["dense"]
@@ -191,7 +170,7 @@ class JitTest(parameterized.TestCase):
 class ReducedTest(parameterized.TestCase):
     """All but the rows are tagged `reduced`, so their gradients are `unreduced`."""
 
-    __test__ = _HAS_DEVICES
+    __test__ = HAS_DEVICES
 
     def check(self, name, kind, rows, in_shard_map=False):
         case, mesh = CASES[name], mesh_of(kind)
@@ -246,7 +225,7 @@ class ReducedTest(parameterized.TestCase):
 
 
 class QuantizeTest(parameterized.TestCase):
-    __test__ = _HAS_DEVICES
+    __test__ = HAS_DEVICES
 
     @parameterized.parameters(
         ("nvfp4", "auto", P("a", "b"), {"all-reduce"}),
@@ -274,7 +253,7 @@ class QuantizeTest(parameterized.TestCase):
 
 
 class ShardMapTest(parameterized.TestCase):
-    __test__ = _HAS_DEVICES
+    __test__ = HAS_DEVICES
 
     @parameterized.parameters((True, True), (False, True), (True, False))
     def test_experts_and_columns(self, check_vma, jitted):
@@ -336,7 +315,7 @@ class ShardMapTest(parameterized.TestCase):
 
         ours, collectives = run(with_gradient(parallel), placed(mesh, arrays, {"x": P("a"), "w": P("b")}))
         assert_trees_close(ours, expected("grouped"))
-        self.assertEqual(collectives & _MOVES, set() if kind == "explicit" else {"all-gather"})
+        self.assertEqual(collectives & MOVES, set() if kind == "explicit" else {"all-gather"})
 
     @parameterized.parameters("auto", "explicit", "manual")
     @pytest.mark.exhaustive
