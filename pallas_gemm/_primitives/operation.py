@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AxisType
 
 from pallas_gemm import _dispatch
-from pallas_gemm._compat import jax_tracing
+from pallas_gemm._compat import jax_tracing, remat
 from pallas_gemm._core import Device
 from pallas_gemm._primitives import array_types, partitioner
 from pallas_gemm._primitives.splits import Signature, Split, choose_split
@@ -54,6 +54,9 @@ class Operation:
 
     def check(self, arrays: Any) -> None:
         """What `checkify` reports. A check in the caller's program would be an effect, which slows every dispatch."""
+
+    def as_dot(self, arrays: Any) -> remat.Dot | None:
+        """What the policy of a `jax.checkpoint` is asked about, if not the operation itself."""
 
     def batched(self) -> Self:
         """Returns the operation for arrays with one more leading axis."""
@@ -109,6 +112,7 @@ def define(name: str, jvp: Rule | None = None, transpose: Rule | None = None) ->
     primitive.def_abstract_eval(result_types)
     batching.primitive_batchers[primitive] = batch
     jax_tracing.on_checkify(primitive, lambda *leaves, operation, tree: operation.check(tree.unflatten(leaves)))
+    remat.count_as_dot(primitive, lambda *avals, operation, tree: operation.as_dot(tree.unflatten(avals)))
     for rules, rule in ((ad.primitive_jvps, jvp), (ad.primitive_transposes, transpose)):
         if rule:
             rules[primitive] = rule

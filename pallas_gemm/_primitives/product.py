@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm import _dispatch
+from pallas_gemm._compat.remat import Dot
 from pallas_gemm._core import Arrays, Problem, grouping
 from pallas_gemm._core.problem import OperandKind, Settings, filled, indices
 from pallas_gemm._epilogue.program import IDENTITY
@@ -50,6 +51,12 @@ class Product(Contraction, Settings):
     def backend_for(self, problem: Problem) -> str | None:
         gives_way = self.derived and self.backend and _dispatch.load_backend(self.backend).why_not(problem, self.device)
         return None if gives_way else self.backend
+
+    def as_dot(self, arrays: Arrays) -> Dot:
+        x, w = map(qarray.values_of, (arrays.x, arrays.w[0]))
+        return Dot.of(
+            x, w, leading_rank(arrays), (-1, -1 if self.transpose_rhs else -2), self.precision, self.out_dtype
+        )
 
     def columns(self, arrays: Any) -> int:
         """Counts the columns before gating."""

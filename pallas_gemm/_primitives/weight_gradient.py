@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends.xla import gradient
+from pallas_gemm._compat.remat import Dot
 from pallas_gemm._core import Groups, WeightGradient, grouping
 from pallas_gemm._dispatch import gradient as gradient_dispatch
 from pallas_gemm._primitives import array_types, expert_shards
@@ -45,6 +46,9 @@ class OuterSum(Contraction):
     def check(self, arrays: Factors) -> None:
         if arrays.groups is not None and self.traced_groups:
             grouping.check_traced(arrays.groups, arrays.left.shape[-2])
+
+    def as_dot(self, arrays: Factors) -> Dot:
+        return Dot.of(arrays.left, arrays.right, len(self.kept), (-2, -2), self.precision, self.out_dtype)
 
     def _lead(self, arrays: Factors) -> tuple[int, ...]:
         return leading_shape(arrays, len(self.kept))

@@ -1,0 +1,76 @@
+"""Shows a primitive to the policies of `jax.checkpoint` as a dot.
+
+The policies know a dot by its primitive. They stay as they are, so it does not matter when a program took hold of one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax import lax
+from jax._src.core import mem_kind_to_space
+from jax._src.interpreters import partial_eval
+from jax.extend import core
+
+
+class Dot(NamedTuple):
+    """The `dot_general` that stands for an equation."""
+
+    lhs: jax.core.ShapedArray
+    rhs: jax.core.ShapedArray
+    dimension_numbers: Any
+    precision: Any
+    preferred_element_type: Any
+
+    @classmethod
+    def of(cls, lhs: Any, rhs: Any, rank: int, summed: tuple[int, int], precision: Any, out_dtype: Any) -> Self:
+        """For factors with `rank` leading axes that broadcast. Those that both have in full are the batch."""
+        batch = tuple(axis for axis in range(rank) if lhs.shape[axis] != 1 != rhs.shape[axis])
+        numbers = ((summed[0] % lhs.ndim,), (summed[1] % rhs.ndim,)), (batch, batch)
+        return cls(lhs, rhs, numbers, precision, out_dtype)
+
+
+def count_as_dot(primitive: core.Primitive, as_dot: Callable[..., Dot | None]) -> None:
+    """`as_dot(*avals, **params)` returns None for an equation that is no dot. The primitive has multiple results."""
+
+    def verdict(policy: Callable[..., Any], eqn: core.JaxprEqn) -> Any:
+        avals = [var.aval for var in eqn.invars]
+        if (dot := as_dot(*avals, **eqn.params)) is None:
+            return policy(primitive, *avals, **eqn.params)
+        params = dot._asdict()
+        return policy(lax.dot_general_p, params.pop("lhs"), params.pop("rhs"), **params, out_sharding=None)
+
+    def rule(policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], eqn: core.JaxprEqn) -> Any:
+        """Returns the equation of each pass, which results are unknown and at hand in the second, and its residuals."""
+        yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
+        missing = [var for var, has in zip(eqn.invars, at_hand, strict=True) if isinstance(var, core.Var) and not has]
+        if any(unknown):
+            return None, eqn, yes, yes, missing
+        case = partial_eval.ensure_enum(verdict(policy, eqn))
+        if isinstance(case, partial_eval.Offloadable):
+            forward, backward = _offloaded(eqn, case.src, case.dst)
+            return forward, backward, no, yes, backward.invars
+        return (eqn, None, no, no, []) if case is partial_eval.Saveable else (eqn, eqn, no, yes, missing)
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def _offloaded(eqn: core.JaxprEqn, source: str, target: str) -> tuple[core.JaxprEqn, core.JaxprEqn]:
+    """One equation that also sends its results to the memory `target`, and one that brings them back."""
+
+    def moved(arrays: Sequence[jax.Array], kind: str) -> Any:
+        return jax.device_put(arrays, mem_kind_to_space(kind), may_alias=False)
+
+    def and_send(*operands: jax.Array) -> list[jax.Array]:
+        results = eqn.primitive.bind(*operands, **eqn.params)
+        return [*results, *moved(results, target)]
+
+    def as_equation(function: Callable[..., Any], inputs: Sequence[Any]) -> core.JaxprEqn:
+        with eqn.ctx.manager:
+            [call] = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in inputs)).eqns
+        return call.replace(invars=list(inputs), source_info=eqn.source_info)
+
+    forward = as_equation(and_send, eqn.invars)
+    sent = forward.outvars[len(eqn.outvars) :]
+    backward = as_equation(lambda *sent: moved(sent, source), sent)
+    return forward.replace(outvars=[*eqn.outvars, *sent]), backward.replace(outvars=eqn.outvars)
