@@ -19,6 +19,7 @@ from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves
 ALIGNMENT_BYTES = 16  # Asynchronous copies move whole units of this size.
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32)
 FP8_TERMS = 128  # The most that a tensor core's short accumulator may sum, and the length of a block of scales.
+QUANTIZED_RESULT = FORMATS["fp8_1x128"]
 LARGEST_AXIS = 2**30  # Coordinates are int32, and tiles reach past an axis's end.
 _PRESETS = {lax.DotAlgorithmPreset.TF32_TF32_F32: True, lax.DotAlgorithmPreset.F32_F32_F32: False}
 
@@ -29,6 +30,23 @@ def why_not(problem: Problem) -> str | None:
     if problem.w_dtype.itemsize > 1 and common_dtype(problem.x_dtype, problem.w_dtype) != problem.w_dtype:
         return f"w is {problem.w_dtype}, which cannot hold the {problem.x_dtype} of x"
     return why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0)
+
+
+def why_not_these_results(problem: Problem) -> str | None:
+    for result in problem.results:
+        if result.dtype not in FLOATS:
+            return f"a result is {result.dtype}, and must be bfloat16, float16 or float32"
+        if result.format not in (None, QUANTIZED_RESULT):
+            return f"it quantizes a result only to {QUANTIZED_RESULT.name!r}"
+        if result.is_summed and (len(result.programs) > 1 or result.format):
+            return "it sums only a plain result of one program"
+        if result.format and len(result.programs) > 1 and problem.out_n % FP8_TERMS:
+            return "a block of a quantized result would hold columns of two programs"
+        if result.format and problem.out_n % ALIGNMENT_BYTES:
+            return f"the columns of a quantized result must be a multiple of {ALIGNMENT_BYTES}"
+    if problem.results and all(result.is_summed for result in problem.results):
+        return "it sums a result only beside one that it stores"
+    return why_too_long(*(output.n for output in problem.outputs))
 
 
 def why_not_transposed(problem: WeightGradient) -> str | None:

@@ -15,7 +15,8 @@ from pallas_gemm._epilogue import Gating
 from pallas_gemm._epilogue.program import IDENTITY, Program
 from pallas_gemm._formats import Format
 
-type OperandKind = Literal["array", "per_expert", "row", "column"]
+# A half is of an array with twice the result's columns. Only a backend's `run_extended` gets one.
+type OperandKind = Literal["array", "per_expert", "row", "column", "first_half", "second_half"]
 
 
 class Arrays(NamedTuple):
@@ -45,15 +46,22 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """An array that a kernel writes. Its program takes the sums, and then the epilogue's operands."""
+    """A `Result` with its shape. Each program takes the sums, and then the epilogue's operands."""
 
-    program: Program
+    programs: tuple[Program, ...]
     dtype: np.dtype
     batch: int
     m: int
-    n: int
+    n: int  # The columns of all its programs, before any sum.
     is_transposed: bool
-    plane_ends: tuple[int, ...]
+    plane_ends: tuple[int, ...]  # Each program's columns count as a plane.
+    is_summed: bool = False
+    format: Format | None = None
+
+    @property
+    def values(self) -> "Output":
+        """The matrix that is stored: itself, or its quantized values."""
+        return dataclasses.replace(self, dtype=self.format.values_dtype, format=None) if self.format else self
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
@@ -111,8 +119,15 @@ class Problem(Settings):
 
     @functools.cached_property
     def outputs(self) -> tuple[Output, ...]:
-        ends = tuple(end for *_, end in self.planes)
-        return (Output(self.program, self.out_dtype, self.batch, self.m, self.out_n, self.transpose_out, ends),)
+        def output(result: Result) -> Output:
+            starts = [part * self.out_n for part in range(len(result.programs))]
+            ends = tuple(start + end for start in starts for *_, end in self.planes)
+            shape = self.batch, self.m, len(starts) * self.out_n
+            return Output(
+                result.programs, result.dtype, *shape, self.transpose_out, ends, result.is_summed, result.format
+            )
+
+        return tuple(map(output, self.results or [Result((self.program,), self.out_dtype)]))
 
     @property
     def out(self) -> jax.ShapeDtypeStruct:

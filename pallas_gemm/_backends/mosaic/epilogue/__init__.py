@@ -16,6 +16,7 @@ from pallas_gemm._backends.mosaic.ops.direct_store import Window
 from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved, scale_of_sums
 from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div
+from pallas_gemm._epilogue.program import Program
 
 type Reader = Callable[[int, int, int], Fragment]  # It gives the sums of (MMA tile, top, rows).
 
@@ -83,6 +84,8 @@ class TileEpilogue:
             axis, first = (1, tile.row + top) if kind == "row" else (0, self._column(strip))
             return fragments.indices(self._layout, self._rows, axis, first)
         start = tile.expert if kind == "per_expert" else tile.batch, tile.row + top, self._column(strip)
+        if kind == "second_half":
+            start = *start[:2], start[2] + self.problem.out_n
         return fragments.load(self._layout, self._rows, self.refs.operands[position], start)
 
     def load_ahead(self) -> list[ColumnInputs]:
@@ -138,10 +141,7 @@ class TileEpilogue:
                 (shared[at] if at in shared else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
             ]
-            for store in self.stores:
-                store.write(
-                    pointwise.evaluate(store.output.program, inputs), self._window(strip, top), position + number
-                )
+            self._store(lambda program: pointwise.evaluate(program, inputs), strip, top, position, number)
 
         def write_rows(top: int) -> None:
             for strip in range(self.strips):
@@ -157,5 +157,16 @@ class TileEpilogue:
             strip, top = self._place_of(index)
             start, transposed = (0, self.tile.row + top, self._column(strip)), self.problem.transpose_out
             fill = fragments.load(self._layout, self._rows, self.refs.fill, start, transposed=transposed)
-            for store in self.stores:
-                store.write(fill, self._window(strip, top), position + index)
+            self._store(lambda _: fill, strip, top, position, index)
+
+    def _store(
+        self, values: Callable[[Program], Fragment], strip: Scalar, top: Scalar, first: Scalar, number: Scalar
+    ) -> None:
+        """The programs of one output take its buffers in turn."""
+        for store in self.stores:
+            programs = store.output.programs
+            for part, program in enumerate(programs):
+                fragment, window, position = values(program), self._window(strip, top), first + number
+                if len(programs) > 1:
+                    window, position = window.moved(part * self.problem.out_n), position * len(programs) + part
+                store.write(fragment, window, position)

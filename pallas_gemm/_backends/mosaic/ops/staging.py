@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -21,6 +21,14 @@ from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Regist
 from pallas_gemm._backends.operands import ALIGNMENT_BYTES, stores_by_tma
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
 from pallas_gemm._core import Output, Ref, Scalar
+
+
+def drain(as_warp: bool = False) -> None:
+    """A CTA's shared memory must outlive the stores that read it."""
+    if as_warp and not interpreting():  # Pallas's own wait would involve the other warps.
+        with_ints(lambda: ptx.cp_async_bulk_wait_group_read(0))
+    else:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +62,19 @@ class Staging:
 
     @property
     def _uses_tma(self) -> bool:
-        return stores_by_tma(self.output, self.layout.columns)
+        """One program's columns may end at any box of a fragment."""
+        has_parts = len(self.output.programs) > 1
+        return stores_by_tma(self.output, self.swizzle // self._itemsize if has_parts else self.layout.columns)
 
     def _has_whole_rows(self, window: Window) -> Scalar:
         return (window.rows == self.rows) | (window.row + window.rows == self.output.m)
 
+    def _has_whole_columns(self, window: Window) -> Scalar:
+        return (window.column + self.layout.columns <= window.end) | (window.end == self.output.n)
+
     def _is_whole_box(self, window: Window) -> Scalar:
         """Whether the window owns all of a transposed box that lies inside the result, and starts on a unit."""
-        output = self.output
-        has_rows = self._has_whole_rows(window)
-        has_columns = (window.column + self.layout.columns <= window.end) | (window.end == output.n)
+        has_rows, has_columns = self._has_whole_rows(window), self._has_whole_columns(window)
         is_aligned = (window.row & (ALIGNMENT_BYTES // self._itemsize - 1)) == 0
         return has_rows & has_columns & is_aligned & (window.column >= window.start) & (window.column < window.end)
 
@@ -100,7 +111,7 @@ class Staging:
             values = fragment if self.transposes else fragment.T
             self.buffers[self.consumer, slot, pl.ds(0, len(values))] = values.astype(self.output.dtype)
             return
-        fill = self._stage_floats if self._itemsize == 4 else self._stage_halves
+        fill = {4: self._stage_floats, 2: self._stage_halves, 1: self._stage_bytes}[self._itemsize]
         self._with_buffer(slot, lambda _, buffer, fragment: fill(fragment, buffer), fragment)
 
     def send(self, window: Window, slot: Scalar) -> None:
@@ -128,13 +139,6 @@ class Staging:
         if self._uses_tma:
             with_ints(ptx.cp_async_bulk_commit_group)
 
-    def drain(self) -> None:
-        """A CTA's shared memory must outlive the stores that read it."""
-        if self.is_sent_by_a_warp and not interpreting():  # Pallas's own wait would involve the other warps.
-            with_ints(lambda: ptx.cp_async_bulk_wait_group_read(0))
-        else:
-            plgpu.wait_smem_to_gmem(0, wait_read_only=not interpreting())
-
     def _oriented[T](self, row: T, column: T) -> tuple[T, T]:
         """Along the buffer's major and minor axes."""
         return (column, row) if self.transposes else (row, column)
@@ -147,12 +151,25 @@ class Staging:
         """The thread that starts a copy by TMA."""
         return Int(lowering.warp_leader if self.is_sent_by_a_warp else lowering.warpgroup_leader)
 
-    def _stage_floats(self, fragment: Lowered, buffer: Int) -> None:
+    def _elements(self, fragment: Lowered, buffer: Int) -> Iterator[tuple[Int, Register]]:
+        """Each of a thread's registers, after its address."""
         major, minor = self._oriented(*self.layout.origin()[::-1])
         for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
             down, across = self._oriented(*place[::-1])
             address = buffer + self._offset(major + down % 8, minor + across)
-            ptx.st_shared(address + down // 8 * (8 * self.swizzle), value)
+            yield address + down // 8 * (8 * self.swizzle), value
+
+    def _stage_floats(self, fragment: Lowered, buffer: Int) -> None:
+        for address, value in self._elements(fragment, buffer):
+            ptx.st_shared(address, value)
+
+    def _stage_bytes(self, fragment: Lowered, buffer: Int) -> None:
+        """They are e4m3. Two neighbouring registers are neighbours along operand B."""
+        for (address, low), (other, high) in itertools.batched(self._elements(fragment, buffer), 2):
+            if self.layout.swap_ab == self.transposes:
+                ptx.st_shared(address, ptx.cvt_e4m3_pair(low, high))
+            else:
+                ptx.st_shared_bytes((address, other), ptx.cvt_e4m3_pair(low, high))
 
     def _stage_halves(self, fragment: Lowered, buffer: Int) -> None:
         """Each lane names one row of one of four 8 by 8 matrices: two along operand A, then the next two."""
@@ -240,5 +257,5 @@ class Staging:
             by_threads()
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-        is_whole = (window.rows == self.rows) & (window.column < window.end)
+        is_whole = (window.rows == self.rows) & (window.column < window.end) & self._has_whole_columns(window)
         lax.cond(self._is_whole_box(window) if self.transposes else is_whole, whole_box, cut_box)

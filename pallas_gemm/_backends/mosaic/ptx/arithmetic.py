@@ -93,6 +93,11 @@ def cvt_to_e4m3(values: Sequence[Register]) -> Int:
     return Int(asm(text, *values, returns=integer_type(), pure=True))
 
 
+def cvt_e4m3_pair(low: Register, high: Register) -> Register:
+    """As the last, for two float32 and 16 bits."""
+    return asm("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;", high, low, returns=integer_type(16), pure=True)
+
+
 def float_instruction(name: str, *values: Register) -> Register:
     operands = vector(0, len(values) + 1).strip("{}")
     return asm(f"{name}.f32 {operands};", *values, returns=values[0].type, pure=True)

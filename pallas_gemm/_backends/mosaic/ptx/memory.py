@@ -132,6 +132,12 @@ def st_shared(address: Int, value: Register, when: Predicate = None) -> None:
     asm(f"st.shared.b{utils.bitwidth(value.type)} [$0], $1;", address, value, when=when)
 
 
+def st_shared_bytes(addresses: Sequence[Int], pair: Register) -> None:
+    """Stores the low and the high byte of 16 bits apart."""
+    text = "{ .reg .b16 high; shr.u16 high, $2, 8; st.shared.u8 [$0], $2; st.shared.u8 [$1], high; }"
+    asm(text, *addresses, pair)
+
+
 def st_shared_v4(address: Int, words: Sequence[Int], when: Predicate) -> None:
     asm(f"st.shared.v4.b32 [$0], {vector(1, 4)};", address, *words, when=when)
 

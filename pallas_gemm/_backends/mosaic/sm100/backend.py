@@ -3,6 +3,8 @@
 The rest of the folder is imported late, because it needs Pallas, which is slow to import and of no use off this GPU.
 """
 
+from typing import Any
+
 import jax
 
 from pallas_gemm._backends import operands
@@ -42,10 +44,20 @@ def config_fault(problem: Problem, config: BlackwellConfig, device: Device) -> s
 
 
 def run(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Device) -> jax.Array:
+    return run_extended(problem, arrays, config, device)[0]
+
+
+def why_not_extended(problem: Problem, device: Device) -> str | None:
+    if problem.source_rows is not None or (problem.w_format and not problem.transpose_rhs):
+        return "it reads its operands only as a plain product does"
+    return why_not(problem, device) or operands.why_not_these_results(problem)
+
+
+def run_extended(problem: Problem, arrays: Arrays, config: BlackwellConfig, device: Device) -> list[Any]:
     from pallas_gemm._backends.mosaic.sm100 import kernel, mainloops, plan
 
     mainloop = mainloops.mainloop_for(problem)(problem, config)
-    return kernel.run(plan.Plan.of(mainloop), mainloop.prepared(arrays), device)[0]
+    return kernel.run(plan.Plan.of(mainloop), mainloop.prepared(arrays), device)
 
 
 def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
-from pallas_gemm._backends.mosaic.epilogue.stores import StagedStore
+from pallas_gemm._backends.mosaic.epilogue.stores import Store
 from pallas_gemm._backends.mosaic.ops.tcgen05 import accumulators
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN, Tiling
 from pallas_gemm._backends.mosaic.types import Fragment
@@ -24,7 +24,8 @@ class Epilogue:
     refs: Arrays
     own: Tile
     accumulators: Ref
-    stores: list[StagedStore]
+    stores: list[Store]
+    warpgroup: Scalar
     stored: Scalar  # It counts this warpgroup's fragments of earlier tiles.
     warpgroups: int
     remainder: float
@@ -41,11 +42,11 @@ class Epilogue:
     def turns(self) -> jax.Array:
         """This warpgroup has so many fragments with rows."""
         count = ceil_div(self.own.rows, self.tiling.fragment_rows) * self._across
-        return quotient(count + (self.warpgroups - 1) - self.stores[0].consumer, self.warpgroups)
+        return quotient(count + (self.warpgroups - 1) - self.warpgroup, self.warpgroups)
 
     def corner(self, turn: Scalar) -> tuple[Scalar, Scalar]:
         """Returns a fragment's first row and column within `own`."""
-        number = turn * self.warpgroups + self.stores[0].consumer
+        number = turn * self.warpgroups + self.warpgroup
         is_known = isinstance(turn, int) and self._across % self.warpgroups == 0
         down = turn * self.warpgroups // self._across if is_known else quotient(number, self._across)
         return down * self.tiling.fragment_rows, (number - down * self._across) * self.tiling.layout.columns

@@ -75,7 +75,8 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
 
 @functools.lru_cache(maxsize=1024)
 def default_config(problem: Problem, device: Device) -> BlackwellConfig:
-    return candidate_configs(problem, device)[0]
+    """If the results leave room for no tile, dispatch finds the fault of the config that it gets."""
+    return next(iter(candidate_configs(problem, device)), BlackwellConfig())
 
 
 def for_weight_gradient(problem: WeightGradient, device: Device) -> GradientMainloop:

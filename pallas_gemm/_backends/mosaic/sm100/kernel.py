@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_gemm._backends.mosaic.epilogue.outputs import Buffers
 from pallas_gemm._backends.mosaic.epilogue.stores import StagedStore
-from pallas_gemm._backends.mosaic.ops import launch, sync, tma
+from pallas_gemm._backends.mosaic.ops import launch, staging, sync, tma
 from pallas_gemm._backends.mosaic.ops.fragments import Layout
-from pallas_gemm._backends.mosaic.ops.scratch import mbarriers, shared_memory
+from pallas_gemm._backends.mosaic.ops.scratch import mbarriers
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, tensor_memory
 from pallas_gemm._backends.mosaic.ops.tcgen05.barriers import Cluster, meet, meeting_place, ordered_barriers
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Target
@@ -28,7 +29,7 @@ from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Position
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
 from pallas_gemm._backends.mosaic.types import Barriers
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved
-from pallas_gemm._core import Arrays, Device, Ref, Tile, quotient
+from pallas_gemm._core import Arrays, Device, Output, Ref, Tile, quotient
 
 _HELPERS = 3  # They are the load, MMA and scheduler warps.
 _DEINTERLEAVED = Layout(16, 64, tiles=(0, 8), columns=LANES)
@@ -42,19 +43,19 @@ class _Scratch(NamedTuple):
     stages: list[Ref]
     accumulators: Ref
     transformed: list[Ref]
-    fragments: list[Ref]  # Each output has a ring of them for each epilogue warpgroup.
+    outputs: list[Buffers]
     pipeline: Pipeline
     meeting: Barriers | None
     tiles: TileQueue
 
 
-def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
+def run(plan: Plan, arrays: Arrays, device: Device) -> list[Any]:
     """`arrays` come from `Mainloop.prepared`. It returns the problem's outputs."""
     mainloop, warpgroups = plan.mainloop, plan.mainloop.epilogue_warpgroups + plan.mainloop.transform.warpgroups
     schedule = dataclasses.replace(mainloop.schedule, fills=arrays.fill is not None)
     clusters = cluster_count(schedule, mainloop.cluster_size, device)
 
-    def body(refs: Arrays, outputs: list[Ref], scratch: _Scratch) -> None:
+    def body(refs: Arrays, outputs: list[Any], scratch: _Scratch) -> None:
         cta = _Cta(
             mainloop, refs, outputs, scratch, Scheduler(schedule, clusters, scratch.tiles, mainloop.k_ranges(refs))
         )
@@ -63,10 +64,10 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
         if mainloop.config.pair:
             meet(scratch.meeting)
 
-    return launch.launch(
+    written = launch.launch(
         body,
         arrays,
-        out=[output.type for output in mainloop.problem.outputs],
+        out=mainloop.outputs.types,
         scratch=functools.partial(_scratch, plan, warpgroups),
         clusters=clusters,
         cluster_size=mainloop.cluster_size,
@@ -74,20 +75,16 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> list[jax.Array]:
         name=mainloop.kernel_name,
         simulated=device.simulated,
     )
+    return mainloop.outputs.finished(written)
 
 
 def _scratch(plan: Plan, warpgroups: int) -> _Scratch:
     mainloop, columns = plan.mainloop, plan.accumulators * plan.mainloop.accumulator_columns
-    rings = mainloop.epilogue_warpgroups, mainloop.config.out_stages
-    fragment = mainloop.fragment_rows, mainloop.layout.columns
     return _Scratch(
         stages=[loader.stage.scratch(plan.stages) for loader in mainloop.loaders()],
         accumulators=tensor_memory(columns, mainloop.cta_group, tma.Rows(LANES, columns, np.dtype(np.float32))),
         transformed=mainloop.transform_scratch(),
-        fragments=[
-            shared_memory(rings + (fragment[::-1] if output.is_transposed else fragment), output.dtype)
-            for output in mainloop.problem.outputs
-        ],
+        outputs=mainloop.outputs.scratch(mainloop.config.out_stages),
         pipeline=_pipeline(plan),
         meeting=meeting_place(warpgroups + _HELPERS),
         tiles=TileQueue.scratch(readers=warpgroups + _HELPERS - 1),
@@ -118,7 +115,7 @@ def _pipeline(plan: Plan) -> Pipeline:
 class _Cta:
     mainloop: Mainloop
     refs: Arrays
-    outputs: list[Ref]
+    outputs: list[Any]
     scratch: _Scratch
     scheduler: Scheduler
 
@@ -192,14 +189,16 @@ class _Cta:
         warpgroups, remainder = mainloop.epilogue_warpgroups, mainloop.remainder(self.refs)
         is_traded = mainloop.config.swap and gate_and_up_are_interleaved(problem, self.refs.w)
         layout, swizzle = _DEINTERLEAVED if is_traded else mainloop.layout, mainloop.swizzle("out_swizzle")
-        stores = [
-            StagedStore(output, layout, ref, buffers, index, swizzle, slides=False)
-            for output, ref, buffers in zip(problem.outputs, self.outputs, self.scratch.fragments, strict=True)
-        ]
+
+        def staged(output: Output, out: Ref, buffers: Ref) -> StagedStore:
+            return StagedStore(output, layout, out, buffers, index, swizzle, slides=False)
+
+        stores = mainloop.outputs.stores(self.outputs, self.scratch.outputs, layout, index, staged)
 
         def finish_tile(tile: Tile, counts: _Counts, has_expert: bool = True) -> _Counts:
             position, stored = counts
-            epilogue = Epilogue(mainloop, self.refs, mainloop.own(tile), sums, stores, stored, warpgroups, remainder)
+            own = mainloop.own(tile)
+            epilogue = Epilogue(mainloop, self.refs, own, sums, stores, index, stored, warpgroups, remainder)
             if has_expert:
                 position = mainloop.finish(self._work(tile), epilogue, position)
             else:
@@ -208,4 +207,4 @@ class _Cta:
 
         fill = functools.partial(finish_tile, has_expert=False)
         self.scheduler.for_each_product(finish_tile, (jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill)
-        stores[0].drain()
+        staging.drain()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from pallas_gemm._backends import is_multiple, refusal
+from pallas_gemm._backends.mosaic.epilogue.outputs import staged
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Rule
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN
@@ -41,7 +42,8 @@ def _most_accumulators(mainloop: Mainloop) -> int:
 
 def _most_stages(mainloop: Mainloop) -> int:
     fragments = mainloop.epilogue_warpgroups * mainloop.config.out_stages * LANES * mainloop.config.out_width
-    others = [mainloop.transform.shared_bytes, *(fragments * each.dtype.itemsize for each in mainloop.problem.outputs)]
+    others = [mainloop.transform.shared_bytes, mainloop.outputs.reduction_bytes]
+    others += [fragments * each.dtype.itemsize for each in staged(mainloop.problem)]
     room = _SHARED_BYTES - _BOOKKEEPING_BYTES - sum(round_up(size, _ALIGNMENT) for size in others)
     sizes = [loader.stage.bytes for loader in mainloop.loaders()]
     return sum(
@@ -75,6 +77,8 @@ def _field_rules(mainloop: Mainloop) -> Iterator[Rule]:
     yield "out_width", _is_one_of(config.out_width, (16, 32, 64)), "16, 32 or 64"
     yield "out_width", config.out_width <= widest, f"at most {widest}, for {operands} to fit the registers"
     yield "swap", config.swap or not mainloop.needs_swap, f"True for {operands}"
+    is_quantized = any(result.format for result in mainloop.problem.results)
+    yield "swap", config.swap or not is_quantized, "True, for a fragment to hold whole blocks of a quantized result"
 
 
 def _tile_rules(mainloop: Mainloop) -> Iterator[Rule]:

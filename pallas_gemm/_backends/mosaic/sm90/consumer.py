@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_gemm._backends.mosaic.epilogue import Reader, TileEpilogue
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleReader
-from pallas_gemm._backends.mosaic.ops import sync
+from pallas_gemm._backends.mosaic.ops import staging, sync
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import SplitK
 from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress
@@ -35,7 +35,7 @@ class Consumer:
         start, staged = _Counts(Progress.start(), jnp.int32(0), jnp.int32(0)), self.cta.scratch.staged
         counts = self.cta.scheduler.for_each_product(self._take_product, start, as_warp=False, fill=self._take_fill)
         if staged is None:
-            self.cta.stores(self.index)[0].drain()
+            staging.drain()
         else:
             staged.drain(counts.products.tiles + counts.fills)
 

@@ -1,17 +1,17 @@
 """What the roles of one CTA of the SM90 kernel share. docs/kernels.md lists its barriers."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
-from pallas_gemm._backends.mosaic.epilogue.stores import PacedStore, StagedStore
+from pallas_gemm._backends.mosaic.epilogue.outputs import Buffers
+from pallas_gemm._backends.mosaic.epilogue.stores import PacedStore, StagedStore, Store
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleBuffer
 from pallas_gemm._backends.mosaic.ops import split_k, sync, tma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
-from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS
@@ -19,14 +19,10 @@ from pallas_gemm._backends.mosaic.sm90.plan import Plan
 from pallas_gemm._core import Arrays, Output, Ref, Scalar, Tile
 
 
-def _store_shape(plan: Plan, output: Output) -> tuple[int, int]:
-    return (COLUMNS, plan.store_rows) if output.is_transposed else (plan.store_rows, COLUMNS)
-
-
 class Scratch(NamedTuple):
     operands: list[Ref]  # There is one for each loader.
     scales: ScaleBuffer | None
-    outputs: list[Ref]
+    outputs: list[Buffers]
     stages: Ring
     tiles: TileQueue | None
     staged: Ring | None  # Its one slot is all of `outputs`, if stores are paced.
@@ -41,10 +37,7 @@ class Scratch(NamedTuple):
         return cls(
             operands=[loader.stage.scratch(plan.stages) for loader in loaders],
             scales=plan.scale_loader.scratch(readers, turns) if plan.scale_loader else None,
-            outputs=[
-                shared_memory((CONSUMERS, plan.store_buffers, *_store_shape(plan, output)), output.dtype)
-                for output in mainloop.problem.outputs
-            ],
+            outputs=plan.outputs.scratch(plan.store_buffers),
             stages=Ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
             tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1) if plan.queues_tiles else None,
             staged=Ring.scratch(1, writes=CONSUMERS, readers=1) if plan.paces_stores else None,
@@ -71,7 +64,7 @@ class Progress(NamedTuple):
 class Cta:
     plan: Plan
     refs: Arrays
-    outputs: list[Ref]
+    outputs: list[Any]
     scratch: Scratch
 
     @property
@@ -91,22 +84,16 @@ class Cta:
         """Where a consumer's `width` columns start, within a tile."""
         return 0 if self.plan.mainloop.config.pingpong else consumer * width
 
-    def stores(self, consumer: Scalar) -> list[StagedStore | PacedStore]:
+    def stores(self, consumer: Scalar) -> list[Store]:
         plan, mainloop = self.plan, self.plan.mainloop
         kind, layout = PacedStore if plan.paces_stores else StagedStore, mainloop.layout(self.refs)
         is_whole = mainloop.problem.groups is None and mainloop.config.row_step % plan.store_rows == 0
-        return [
-            kind(
-                output,
-                layout,
-                out,
-                buffers,
-                consumer,
-                min(buffers.shape[-1] * output.dtype.itemsize, tma.ROW_BYTES),
-                is_whole,
-            )
-            for output, out, buffers in zip(mainloop.problem.outputs, self.outputs, self.scratch.outputs, strict=True)
-        ]
+
+        def staging(output: Output, out: Ref, buffers: Ref) -> Store:
+            swizzle = min(buffers.shape[-1] * output.dtype.itemsize, tma.ROW_BYTES)
+            return kind(output, layout, out, buffers, consumer, swizzle, is_whole)
+
+        return plan.outputs.stores(self.outputs, self.scratch.outputs, layout, consumer, staging)
 
     def epilogue(self, tile: Tile, consumer: Scalar) -> TileEpilogue:
         """It is for the consumer's columns of the tile."""

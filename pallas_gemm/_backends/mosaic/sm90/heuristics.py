@@ -16,6 +16,7 @@ from pallas_gemm.configs import HopperConfig
 
 _SPLITS = (2, 3, 4, 6, 8)
 _PANEL_OF_ONE_WAVE = 2  # A few neighbouring CTAs share their trips to L2, so they should share both operands.
+_SMALLEST = HopperConfig(tile_m=64)
 _SORTABLE_GROUPS = 2048  # Sorting reads all the groups once for each height.
 
 
@@ -109,9 +110,10 @@ def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
 def default_config(problem: Problem, device: Device) -> HopperConfig:
     if shape := mainloop_for(problem).preferred_shape(problem):
         [preferred] = _fitted(problem, shape)
-        if cost_model.waves(preferred, device) >= 2:
+        if cost_model.waves(preferred, device) >= 2 and (not problem.results or Candidate(preferred).config(device)):
             return preferred.config
-    return with_paced_stores(problem, next(_likeliest_first(problem, device)), device)
+    # If the results leave no tile room for three stages, dispatch finds the fault of this one, or runs it with two.
+    return with_paced_stores(problem, next(_likeliest_first(problem, device), _SMALLEST), device)
 
 
 def with_paced_stores(problem: Problem, config: HopperConfig, device: Device) -> HopperConfig:

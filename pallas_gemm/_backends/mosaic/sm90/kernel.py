@@ -16,25 +16,25 @@ from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress, Scratch
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
 from pallas_gemm._backends.mosaic.sm90.pacer import pace_stores
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._core import Arrays, Device, Ref, Tile
+from pallas_gemm._core import Arrays, Device, Tile
 
 
-def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[jax.Array]:
+def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[Any]:
     """`arrays` come from `operands.prepared`. It returns the problem's outputs."""
     plan = Plan.of(mainloop, device, fills=arrays.fill is not None)
     needs = {_produce: True, _deal: plan.queues_tiles, _load_scales: plan.scale_loader, pace_stores: plan.paces_stores}
     helpers = [helper for helper, is_needed in needs.items() if is_needed]
 
-    def body(refs: Arrays, outputs: list[Ref], scratch: Scratch) -> None:
+    def body(refs: Arrays, outputs: list[Any], scratch: Scratch) -> None:
         accumulators.declare(mainloop.sums(scratch.twins).numbers.stop)
         cta = Cta(plan, refs, outputs, scratch)
         roles = [functools.partial(helper, cta) for helper in helpers]
         launch.run_roles(lambda index: Consumer(cta, index).run(), CONSUMERS, roles)
 
-    return launch.launch(
+    written = launch.launch(
         body,
         arrays,
-        out=[output.type for output in mainloop.problem.outputs],
+        out=plan.outputs.types,
         scratch=functools.partial(Scratch.of, plan, len(helpers)),
         clusters=plan.clusters,
         cluster_size=plan.cluster_size,
@@ -42,6 +42,7 @@ def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[jax.Array]:
         name=mainloop.kernel_name,
         simulated=device.simulated,
     )
+    return plan.outputs.finished(written)
 
 
 def _deal(cta: Cta) -> None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic.ops import sync
+from pallas_gemm._backends.mosaic.epilogue.stores import PacedStore
+from pallas_gemm._backends.mosaic.ops import staging, sync
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.pipeline.scheduler import no_tile
 from pallas_gemm._backends.mosaic.sm90.cta import Cta
@@ -28,14 +29,15 @@ def pace_stores(cta: Cta) -> None:
         def send_fragment(index: jax.Array, _: None) -> None:
             consumer, number = index & (CONSUMERS - 1), lax.div(index, jnp.int32(CONSUMERS))
             window = cta.epilogue(tile, consumer).window_of(number)
-            for store in cta.stores(consumer):
-                store.send(window, number)
+            [store] = cta.stores(consumer)
+            assert isinstance(store, PacedStore)
+            store.send(window, number)
             if not is_last:
                 sync.nanosleep(pause)
 
         staged.wait_until_full(0)
         plain_loop(cta.epilogue(tile, 0).fragment_count() * CONSUMERS, send_fragment, None)
-        cta.stores(0)[0].drain()
+        staging.drain(as_warp=True)
         sync.arrive_as_warp(staged.empty, 0)
 
     def take(tile: Tile, previous: Tile) -> Tile:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Self
 
 from pallas_gemm._backends import is_multiple, refusal
+from pallas_gemm._backends.mosaic.epilogue.outputs import Outputs, staged
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import Reduction
 from pallas_gemm._backends.mosaic.pipeline.scheduler import cluster_count
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
-from pallas_gemm._backends.operands import stores_by_tma
+from pallas_gemm._backends.operands import QUANTIZED_RESULT, stores_by_tma
 from pallas_gemm._core import Device, Schedule, ceil_div
 
 _SHARED_BYTES = 227 * 1024
@@ -36,6 +37,10 @@ class Plan:
     store_buffers: int
     paces_stores: bool
 
+    @property
+    def outputs(self) -> Outputs:
+        return _outputs(self.mainloop, self.store_rows)
+
     @classmethod
     def of(cls, mainloop: Mainloop, device: Device, fills: bool = False) -> Self:
         """For a config in which `fault` finds none."""
@@ -49,7 +54,9 @@ class Plan:
         store_rows, strips = memory.store_rows(room), mainloop.mma_tiles // (2 if problem.gating else 1)
         buffers = min((room - (scale_loader.bytes if scale_loader else 0)) // memory.buffer_bytes(store_rows), 8)
         # Consumers that take turns spread their stores by themselves.
-        can_pace = not config.pingpong and buffers >= ceil_div(mainloop.tallest, store_rows) * strips
+        can_pace = (
+            not (config.pingpong or problem.results) and buffers >= ceil_div(mainloop.tallest, store_rows) * strips
+        )
         can_pace &= all(stores_by_tma(each, COLUMNS) and not each.is_transposed for each in problem.outputs)
         return cls(
             mainloop=mainloop,
@@ -65,6 +72,10 @@ class Plan:
             store_buffers=buffers,
             paces_stores=can_pace and schedule.most_tiles > 2 * clusters,
         )
+
+
+def _outputs(mainloop: Mainloop, rows: int) -> Outputs:
+    return Outputs(mainloop.problem, CONSUMERS, rows, COLUMNS, mainloop.swap_ab)
 
 
 def cluster_size(mainloop: Mainloop) -> int:
@@ -90,8 +101,8 @@ class _SharedMemory:
     mainloop: Mainloop
 
     def room_beside(self, stages: int) -> int:
-        split = reduction(self.mainloop)
-        return _SHARED_BYTES - _BOOKKEEPING_BYTES - stages * self._stage_bytes - (split.bytes if split else 0)
+        split, by_row = reduction(self.mainloop), _outputs(self.mainloop, self._fewest_store_rows).reduction_bytes
+        return _SHARED_BYTES - _BOOKKEEPING_BYTES - stages * self._stage_bytes - (split.bytes if split else 0) - by_row
 
     @property
     def _stage_bytes(self) -> int:
@@ -99,13 +110,14 @@ class _SharedMemory:
 
     def buffer_bytes(self, rows: int) -> int:
         """They are for one buffer of each consumer and output."""
-        return CONSUMERS * rows * COLUMNS * sum(each.dtype.itemsize for each in self.mainloop.problem.outputs)
+        return CONSUMERS * rows * COLUMNS * sum(each.dtype.itemsize for each in staged(self.mainloop.problem))
 
     @property
     def _fewest_store_rows(self) -> int:
         if self.mainloop.has_whole_fragments:
             return self.mainloop.row_multiple
-        return _STORE_BYTES // (COLUMNS * max(each.dtype.itemsize for each in self.mainloop.problem.outputs))
+        stored = (each for each in self.mainloop.problem.outputs if not each.is_summed)
+        return _STORE_BYTES // (COLUMNS * max(each.dtype.itemsize for each in stored))
 
     @property
     def for_stores(self) -> int:
@@ -123,7 +135,7 @@ class _SharedMemory:
             return rows
         if any(each.is_transposed for each in self.mainloop.problem.outputs):  # Only whole fragments can go by TMA.
             return max(math.gcd(rows, config.row_step, config.tile_m), 16)
-        has_room = not config.pingpong and room >= 2 * self.buffer_bytes(2 * rows)
+        has_room = not (config.pingpong or self.mainloop.problem.results) and room >= 2 * self.buffer_bytes(2 * rows)
         return min(2 * rows if has_room else rows, config.tile_m)
 
 
@@ -151,6 +163,12 @@ def fault(mainloop: Mainloop) -> str | None:
     if not is_multiple(config.tile_n, step, 256):
         gated = "a gated" if problem.gating else "an ungated"
         return refuse("tile_n", f"a multiple of {step}, up to 256, for {gated} product with pingpong={config.pingpong}")
+    if any(result.format for result in problem.results):
+        block = QUANTIZED_RESULT.k_unit * (2 if problem.gating else 1)
+        if config.pingpong or config.tile_n != block:
+            return refuse(
+                "tile_n", f"{block} and pingpong=False, for the consumers to share a quantized result's block"
+            )
     if config.tile_m % mainloop.row_multiple:
         return refuse("tile_m", f"a multiple of {mainloop.row_multiple}, for these types of operands")
     if mainloop.tallest_possible < 16:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic.epilogue.outputs import Outputs, staged
 from pallas_gemm._backends.mosaic.loaders import Loader
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
@@ -107,7 +108,7 @@ class Mainloop(Tiling, abc.ABC):
         """Returns the bytes that a swizzle must divide."""
         if field == "out_swizzle":
             rows, columns = self.fragment_rows, self.layout.columns
-            return min((rows if each.is_transposed else columns) * each.dtype.itemsize for each in self.problem.outputs)
+            return min((rows if each.is_transposed else columns) * each.dtype.itemsize for each in staged(self.problem))
         if field == "w_swizzle" and not self.problem.transpose_rhs:
             return self.w_run * self.problem.w_dtype.itemsize
         return self.depth * (self.x_bits if field == "x_swizzle" else self.problem.w_bits) // 8
@@ -125,6 +126,11 @@ class Mainloop(Tiling, abc.ABC):
         dtype, lines = self.problem.w_dtype, self.config.tile_n // self.cta_group
         depth = self.depth * self.problem.w_bits // 8 // dtype.itemsize
         return Operand(lines, depth, dtype, self.swizzle("w_swizzle"), self.problem.transpose_rhs)
+
+    @property
+    def outputs(self) -> Outputs:
+        shape = self.fragment_rows, self.layout.columns
+        return Outputs(self.problem, self.epilogue_warpgroups, *shape, self.config.swap)
 
     def loaders(self) -> list[Loader[Any]]:
         """Those of `w` and of `x` come first."""

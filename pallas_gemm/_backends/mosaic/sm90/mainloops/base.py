@@ -73,6 +73,7 @@ class Mainloop[C](abc.ABC):
     config: HopperConfig
 
     kernel_name: ClassVar[str] = "pallas_gemm_hopper"
+    swap_ab: ClassVar[bool] = True
     row_multiple: ClassVar[int] = 16  # Of a tile's height.
     has_whole_fragments: ClassVar[bool] = False  # Whether a store must take `row_multiple` rows at once.
 

@@ -46,6 +46,7 @@ class _Coming(NamedTuple):
 
 
 class Fp8Mainloop(Mainloop[_Coming]):
+    swap_ab = False
     row_multiple = A_LINES
     has_whole_fragments = True
 
