@@ -1,13 +1,15 @@
 """Compiles Triton kernels for GPUs that are not there, and reads the machine code.
 
-XLA compiles for NVIDIA, as it would on the device. Its ROCm plugin needs a device, so for AMD the module that Pallas
-emits goes to the compiler in the `triton` package.
+The Triton package needs no device. After Pallas's lowering, XLA compiles for NVIDIA as it would on the device. Its ROCm
+plugin needs one, so for AMD the module that Pallas emits goes to the package's compiler.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+import io
+import itertools
 import os
 import pathlib
 import re
@@ -15,18 +17,21 @@ import shutil
 import subprocess
 import tempfile
 import warnings
+import zlib
 from unittest import mock
 
 import jax
-from jax._src.pallas.triton import lowering
 
-from pallas_gemm._backends import gluon
+from pallas_gemm._backends.triton import compilers, launch, package
+from pallas_gemm._compat import triton_launcher
 from pallas_gemm._core import device
 from pallas_gemm._core.device import Device
-from tests import absent_gpu
+from tests import absent_gpu, triton_interpreter
 
-CAN_COMPILE = absent_gpu.CAN_COMPILE and gluon.why_not_installed() is None
+HAS_PACKAGE = triton_launcher.why_not_installed() is None
+CAN_COMPILE = absent_gpu.CAN_COMPILE and HAS_PACKAGE
 _CORES = {"gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1250": 256, "sm_80": 108, "sm_100": 148}
+_lowerings = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +41,39 @@ class Build:
     spills: int
     shared_bytes: int
     launches: tuple[str, ...] = ()  # Of XLA's program, on NVIDIA.
+    ir: str = ""  # Triton's, with layouts. Only the package shows it.
 
 
-def device_named(arch, simulated=False):
-    return Device("rocm" if arch.startswith("gfx") else "cuda", arch, _CORES.get(arch, 132), simulated)
+def device_named(arch, simulated=False, name=""):
+    return Device("rocm" if arch.startswith("gfx") else "cuda", arch, _CORES.get(arch, 132), simulated, name)
 
 
 @contextlib.contextmanager
-def chosen_for(arch, simulated=False):
-    """Like `simulate`, for any architecture. Unless `simulated`, kernels are traced for the real device."""
-    key = f"{arch} {simulated}"
-    with mock.patch.dict(device.SIMULATED_DEVICES, {key: device_named(arch, simulated)}), device.simulated_arch(key):
+def chosen_for(arch, simulated=False, name=""):
+    """Like `simulate`, for any architecture. Unless `simulated`, kernels are traced for the real device.
+
+    JAX keeps traces, so whoever patches the tracing gives the device a `name`.
+    """
+    key, chosen = f"{arch} {simulated} {name}", device_named(arch, simulated, name)
+    with mock.patch.dict(device.SIMULATED_DEVICES, {key: chosen}), device.simulated_arch(key):
+        yield
+
+
+def without_pallas_lowering():
+    return mock.patch.object(compilers, "has_pallas_lowering", lambda: False)
+
+
+@contextlib.contextmanager
+def printed_for(arch):
+    """Like `simulate`, but the source that the Triton package would get runs in that package's interpreter."""
+
+    def interpreted(kernel, inputs, out, blocks):
+        printed = package.printed("kernel", functools.partial(kernel, package), [*inputs, out])
+        return jax.pure_callback(
+            functools.partial(triton_interpreter.run, "kernel", *printed, out, blocks), out, *inputs
+        )
+
+    with chosen_for(arch, simulated=True, name="printed"), mock.patch.object(launch, "_interpreted", interpreted):
         yield
 
 
@@ -76,29 +103,55 @@ def _empty_cache():
         yield folder
 
 
-def compile_gluon_for(arch, function, *args):
-    """The build, Triton's IR, and the threads in a block as jaxlib's launcher will count them."""
-    from jax_triton.triton_lib import triton_kernel_call_lib as launcher
-
-    from pallas_gemm._backends.gluon import launch
-
-    platform = device_named(arch).platform
+def lower_with_package(arch, function, *args):
+    """The program, and the binaries that it launches."""
     with (
         _empty_cache(),
-        chosen_for(arch),
-        mock.patch.object(launch, "_Handover", wraps=launch._Handover) as handover,
-        mock.patch.object(launcher, "TritonKernel", wraps=launcher.TritonKernel) as launched,
-        mock.patch.object(launcher, "get_arch_details", return_value=arch),
+        chosen_for(arch, name=f"package {next(_lowerings)}"),
+        without_pallas_lowering(),
+        mock.patch.object(triton_launcher, "launch", wraps=triton_launcher.launch) as launched,
     ):
-        jax.jit(function).trace(*args).lower(lowering_platforms=(platform,))
-    [kernel], (_, warps, _, shared_bytes, *_) = handover.call_args.args, launched.call_args.args
-    if platform == "cuda":
-        return _read_ptx(kernel.asm["ptx"], shared_bytes), kernel.asm["ttgir"], 32 * warps
-    return _read_amd(kernel.asm["amdgcn"], shared_bytes), kernel.asm["ttgir"], 64 * warps
+        program = jax.jit(function).trace(*args).lower(lowering_platforms=(device_named(arch).platform,))
+    return program.as_text(), [call.args[0] for call in launched.call_args_list]
+
+
+def build_of(binary):
+    """For NVIDIA, the ptxas that JAX would use assembles it."""
+    reader, language = (_read_ptx, "ptx") if "ptx" in binary.asm else (_read_amd, "amdgcn")
+    return dataclasses.replace(reader(binary.asm[language], binary.metadata.shared), ir=binary.asm["ttgir"])
+
+
+def compile_with_package(arch, function, *args):
+    """Returns a build for each launch."""
+    return list(map(build_of, lower_with_package(arch, function, *args)[1]))
+
+
+def kernel_call(program):
+    """The protocol buffer in which a program with one launch describes it to jaxlib."""
+    [text] = re.findall(rb'opaque = "(.*?)"', program.encode())
+    return zlib.decompress(
+        re.sub(rb"\\(\w\w|.)", lambda code: bytes.fromhex(code[1].decode().replace("\\", "5C")), text)
+    )
+
+
+def field(message, *numbers):
+    """The field of a protocol buffer that has each of these numbers in turn."""
+    stream = io.BytesIO(message)
+
+    def varint():
+        [byte] = stream.read(1)
+        return byte if byte < 128 else byte - 128 + (varint() << 7)
+
+    while True:
+        number, is_bytes = divmod(varint(), 8)
+        value = stream.read(varint()) if is_bytes else varint()
+        if number == numbers[0]:
+            return field(value, *numbers[1:]) if numbers[1:] else value
 
 
 def _for_amd(arch, function, args):
     import triton
+    from jax._src.pallas.triton import lowering
     from triton.backends.compiler import GPUTarget
 
     modules, lower = [], lowering.lower_jaxpr_to_triton_module

@@ -16,6 +16,7 @@ class TritonConfig(Config):
       stages: The depth of the mainloop's pipeline of loads.
       panel_m: Tiles are visited in panels this many tiles tall, so that operands stay in the L2 cache.
       swap_operands: Puts the weights on the left of the matrix instruction, where Hopper takes them from registers.
+      triton_package: Compiles with the Triton package even on a jax that has Pallas's Triton lowering.
     """
 
     backend: ClassVar[str] = "triton"
@@ -27,3 +28,4 @@ class TritonConfig(Config):
     stages: int = 2
     panel_m: int = 8
     swap_operands: bool = False
+    triton_package: bool = False

@@ -1,40 +1,19 @@
 """The "gluon" backend, as dispatch sees it."""
 
-import functools
-import importlib.metadata
-import re
-
 import jax
 
 from pallas_gemm._backends.gluon.limits import CHIPS, candidate_configs, config_fault, default_config, why_too_large
+from pallas_gemm._compat.triton_launcher import why_not_installed
 from pallas_gemm._core import Arrays, Device, Problem
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm.configs import GluonConfig
 
 __all__ = ["candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
 
-_OLDEST = {"jax-triton": "0.4.1", "triton": "3.9"}  # As in the extra. PyTorch often brings an older Triton.
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
-
-
-@functools.cache
-def why_not_installed() -> str | None:
-    for package, oldest in _OLDEST.items():
-        try:
-            found = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            found = "none"
-        if _release(found) < _release(oldest):
-            return f"it needs the extra pallas-gemm[gluon], for {package} {oldest} or later (found {found})"
-    return None
-
 
 def why_not(problem: Problem, device: Device) -> str | None:
     wrong_chip = device.arch not in CHIPS and f"it needs one of {', '.join(CHIPS)}, and the device is {device.arch}"
-    if lacking := [reason for reason in (wrong_chip, why_not_installed()) if reason]:
+    if lacking := [reason for reason in (wrong_chip, why_not_installed("gluon")) if reason]:
         return ", and ".join(lacking)
     if device.simulated:
         return "Pallas's interpreter cannot run a Gluon kernel"

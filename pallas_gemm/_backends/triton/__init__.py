@@ -22,8 +22,6 @@ _CUBLAS_IS_FASTER = f"cuBLAS is faster at exact float32 products of more than {_
 def _why_no_kernel(device: Device, precision: Any, *axes: int) -> str | None:
     if device.capability < 80 and device.arch not in _AMD_ARCHS:
         return f"it needs AMD {', '.join(_AMD_ARCHS)} or NVIDIA SM80 or later, and the device is {device.arch}"
-    if jax.__version_info__ >= (0, 12, 2):
-        return f"it needs Pallas's Triton lowering, which jax 0.12.2 removed, and this is jax {jax.__version__}"
     if allows_tf32(precision) is None:
         return f"its float32 products are TensorFloat-32 or exact, and the precision is {precision}"
     return why_too_long(*axes)

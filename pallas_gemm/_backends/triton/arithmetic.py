@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.triton.launch import audit
-from pallas_gemm._compat import triton_lowering
+from pallas_gemm._backends.triton.launch import audit, native
 from pallas_gemm._core import Scalar
 
 _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -21,22 +20,22 @@ _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
     if audit() is None:
-        return triton_lowering.dot(left, right, total, tf32=tf32)
+        return native().dot(left, right, total, tf32=tf32)
     return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
 
 
 def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Array:
     if audit() is None:
-        return triton_lowering.fma(sums, jnp.broadcast_to(factors, sums.shape), total)
+        return native().fma(sums, jnp.broadcast_to(factors, sums.shape), total)
     return sums * factors + total
 
 
 def library_function(name: str, values: jax.Array) -> jax.Array:
-    return triton_lowering.library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
+    return native().library_function(name, values) if audit() is None else _LIBRARY_TWINS[name](values)
 
 
 def scan[T](combine: Callable[[T, T], T], values: T) -> T:
-    return triton_lowering.scan(combine, values) if audit() is None else lax.associative_scan(combine, values)
+    return native().scan(combine, values) if audit() is None else lax.associative_scan(combine, values)
 
 
 def previous(values: jax.Array, first: Scalar) -> jax.Array:

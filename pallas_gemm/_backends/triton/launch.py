@@ -1,13 +1,16 @@
-"""Launches a Triton kernel, on the device or in Pallas's interpreter.
+"""Launches a Triton kernel: through Pallas's lowering, through the Triton package, or in Pallas's interpreter.
 
-The interpreter cannot run the operations of `triton_lowering`, so each has a twin in plain Pallas, and asks
-`audit()` which of the two to trace. The twins also record what a GPU would get wrong in silence.
+The operations that Pallas lacks have a form for each compiler, which `native()` gives. The interpreter can run neither,
+so each has a twin in plain Pallas, which is traced if there is an `audit()`. The twins also record what a GPU would get
+wrong in silence.
 """
 
 import contextlib
 import contextvars
+import functools
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 from jax.extend import core
 from jax.interpreters import mlir
 
-from pallas_gemm._compat import triton_lowering
+from pallas_gemm._backends.triton import compilers, package
 from pallas_gemm._core import Device, Ref, Scalar
 from pallas_gemm.configs import TritonConfig
 
@@ -33,12 +35,17 @@ class Audit(NamedTuple):
     strays: Ref  # Whether any access lay outside its array.
 
 
-_audit: contextvars.ContextVar[Audit | None] = contextvars.ContextVar("audit", default=None)
+_target: contextvars.ContextVar[Audit | ModuleType] = contextvars.ContextVar("target")
 
 
 def audit() -> Audit | None:
     """Returns None unless the kernel is traced for the interpreter."""
-    return _audit.get()
+    return target if isinstance(target := _target.get(), Audit) else None
+
+
+def native() -> Any:
+    """Returns `triton_lowering` or `package`, whichever the kernel is traced for."""
+    return _target.get()
 
 
 @contextlib.contextmanager
@@ -66,28 +73,58 @@ def launch(
     leaves, tree = jax.tree.flatten(inputs)
     # Pallas takes no empty array, and the kernel reads nothing from one.
     leaves = [leaf if leaf.size else jnp.zeros((1,) * leaf.ndim, leaf.dtype) for leaf in leaves]
-    count, simulated = len(leaves), device.simulated
 
-    def kernel(*refs: Ref) -> None:
-        token = _audit.set(Audit(*refs[-2:]) if simulated else None)
+    def kernel(target: Audit | ModuleType, block: Scalar, *refs: Ref) -> None:
+        token = _target.set(target)
         try:
-            body(pl.program_id(0), jax.tree.unflatten(tree, refs[:count]), refs[-3 if simulated else -1])
+            body(block, jax.tree.unflatten(tree, refs[:-1]), refs[-1])
         finally:
-            _audit.reset(token)
+            _target.reset(token)
 
-    kernel.__name__ = name
-    if not simulated:
-        if device.capability:
-            triton_lowering.introduce_gpu(device.name, device.capability)
-        params = pltriton.CompilerParams(num_warps=config.warps, num_stages=config.stages)
-        call = pl.pallas_call(kernel, out, grid=(blocks,), compiler_params=params, name=name)
-        # As for Mosaic: XLA must not update a slice of the result in place.
-        return lax.optimization_barrier(_quiet_call_p.bind(*leaves, call=call, out=out))
     with _standard_settings():
-        records = jnp.zeros(out.shape, jnp.int32), jnp.zeros(1, bool)
-        result, stores, strays = pl.pallas_call(
-            kernel, (out, *records), grid=(blocks,), input_output_aliases={count: 1, count + 1: 2}, interpret=True
-        )(*leaves, *records)
+        if device.simulated:
+            return _interpreted(kernel, leaves, out, blocks)
+        if compilers.uses_package(config):
+            return package.call(name, functools.partial(kernel, package), leaves, out, blocks, config, device)
+    return _lowered_by_pallas(name, kernel, leaves, out, blocks, config, device)
+
+
+def _lowered_by_pallas(
+    name: str,
+    kernel: Callable[..., None],
+    inputs: list[jax.Array],
+    out: jax.ShapeDtypeStruct,
+    blocks: int,
+    config: TritonConfig,
+    device: Device,
+) -> jax.Array:
+    from jax.experimental.pallas import triton as pltriton  # Late, because not every jax has it.
+
+    from pallas_gemm._compat import triton_lowering
+
+    def named(*refs: Ref) -> None:
+        kernel(triton_lowering, pl.program_id(0), *refs)
+
+    named.__name__ = name
+    if device.capability:
+        triton_lowering.introduce_gpu(device.name, device.capability)
+    params = pltriton.CompilerParams(num_warps=config.warps, num_stages=config.stages)
+    call = pl.pallas_call(named, out, grid=(blocks,), compiler_params=params, name=name)
+    # As for Mosaic: XLA must not update a slice of the result in place.
+    return lax.optimization_barrier(_quiet_call_p.bind(*inputs, call=call, out=out))
+
+
+def _interpreted(
+    kernel: Callable[..., None], inputs: list[jax.Array], out: jax.ShapeDtypeStruct, blocks: int
+) -> jax.Array:
+    count, records = len(inputs), (jnp.zeros(out.shape, jnp.int32), jnp.zeros(1, bool))
+
+    def audited(*refs: Ref) -> None:
+        kernel(Audit(*refs[-2:]), pl.program_id(0), *refs[:count], refs[-3])
+
+    result, stores, strays = pl.pallas_call(
+        audited, (out, *records), grid=(blocks,), input_output_aliases={count: 1, count + 1: 2}, interpret=True
+    )(*inputs, *records)
     return jax.pure_callback(_audited, out, result, stores.max(), strays[0])
 
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_gemm._backends.triton.launch import audit
-from pallas_gemm._compat import triton_lowering
+from pallas_gemm._backends.triton.launch import audit, native
 from pallas_gemm._core import Ref, Scalar, quotient
 
 
@@ -82,7 +81,7 @@ def gather(ref: Ref, indices: jax.Array) -> jax.Array:
 def _load(ref: Ref, window: _Window, dtype: DTypeLike) -> jax.Array:
     if (records := audit()) is None:
         result = jax.ShapeDtypeStruct(window.shape, dtype)
-        return triton_lowering.load(ref, window.corner, window.offsets, window.mask, result)
+        return native().load(ref, window.corner, window.offsets, window.mask, result)
     array = ref[...].view(dtype)
     positions = _audited_positions(array, window, records.strays)
     return array.ravel().at[positions].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -92,7 +91,7 @@ def store(ref: Ref, values: jax.Array, *index: Scalar | Run) -> None:
     window = _window(index)
     values = jnp.broadcast_to(values, window.shape).astype(ref.dtype)
     if (records := audit()) is None:
-        triton_lowering.store(ref, window.corner, window.offsets, window.mask, values)
+        native().store(ref, window.corner, window.offsets, window.mask, values)
         return
     positions = _audited_positions(ref, window, records.strays)
     ref[...] = ref[...].ravel().at[positions].set(values, mode="drop").reshape(ref.shape)

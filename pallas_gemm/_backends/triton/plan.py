@@ -8,6 +8,8 @@ import numpy as np
 
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.operands import FP8_TERMS, allows_tf32, fp8_meets_fp8
+from pallas_gemm._backends.triton.compilers import uses_package
+from pallas_gemm._compat import triton_launcher
 from pallas_gemm._core import Device, Problem, Schedule, WeightGradient
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._formats import E4M3, UINT8, ZEROS
@@ -131,8 +133,13 @@ class Plan:
         for field in ("stages", "panel_m"):
             if type(getattr(config, field)) is not int or getattr(config, field) < 1:
                 return refusal(config, field, "a positive integer")
-        if type(config.swap_operands) is not bool:
-            return refusal(config, "swap_operands", "True or False")
+        for field in ("swap_operands", "triton_package"):
+            if type(getattr(config, field)) is not bool:
+                return refusal(config, field, "True or False")
+        if config.triton_package and not device.simulated and (reason := triton_launcher.why_not_installed()):
+            return refusal(config, "triton_package", f"False, because {reason}")
+        if device.arch == "gfx1250" and config.warps == 1 and uses_package(config):
+            return refusal(config, "warps", "at least 2, because jaxlib launches 64 threads at a time")
         if config.tile_m * config.tile_n > 256 * config.warps * device.warp_threads:
             return refusal(config, "warps", "enough that a thread has at most 256 of a tile's sums")
         if config.stages > 1 and not self.can_pipeline:

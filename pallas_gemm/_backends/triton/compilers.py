@@ -1,0 +1,21 @@
+"""Which of two compilers gets a kernel: XLA's, behind Pallas's Triton lowering, or the Triton package's."""
+
+import functools
+import importlib
+
+from pallas_gemm.configs import TritonConfig
+
+
+@functools.cache
+def has_pallas_lowering() -> bool:
+    """jax 0.12.2 removed it."""
+    try:
+        importlib.import_module("pallas_gemm._compat.triton_lowering")
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def uses_package(config: TritonConfig) -> bool:
+    """Pallas's lowering comes first, because only that way has run on a GPU."""
+    return config.triton_package or not has_pallas_lowering()
