@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +24,6 @@ class DispatchTest(parameterized.TestCase):
                 [simulated] = pg.explain(product, operand, operand)
         self.assertEqual((on_cpu.backend, simulated.backend), ("xla", backend))
         self.assertIn("needs an SM90 GPU", on_cpu.rejected["hopper"])
-
-    def test_jax_without_the_triton_lowering(self):
-        x, w = shaped(72, 136), shaped(136, 200)
-        with pg.testing.simulate("gfx942"), mock.patch.object(jax, "__version_info__", (0, 12, 2)):
-            self.assertEqual(pg.explain(pg.matmul, x, w)[0].backend, "xla")
-            with self.assertRaisesRegex(pg.UnsupportedError, "Triton lowering, which jax 0.12.2 removed"):
-                pg.explain(functools.partial(pg.matmul, backend="triton"), x, w)
 
     def test_explain_lists_nested_products_in_order_and_prints_a_table(self):
         def model(x, w, experts, sizes):

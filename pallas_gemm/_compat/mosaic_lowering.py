@@ -1,4 +1,7 @@
-"""What a Mosaic kernel needs of JAX's private modules to be traced and lowered. It uses none of the interpreter's."""
+"""What a Mosaic kernel needs of JAX's private modules to be traced and lowered. It uses none of the interpreter's.
+
+Private names are looked up on import, which is how dispatch learns that one is gone.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,9 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import state
-from jax._src.pallas.mosaic_gpu import core as gpu_core
-from jax._src.pallas.mosaic_gpu import lowering
+from jax._src.pallas.mosaic_gpu.core import _memory_effect, _pdl_effect
+from jax._src.pallas.mosaic_gpu.lowering import LoweringRuleContext, _ensure_fa, register_lowering_rule
+from jax._src.state import ReadEffect, WriteEffect
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend import core
 from jaxlib.mlir import ir
@@ -16,6 +19,7 @@ from jaxlib.mlir import ir
 from pallas_gemm._compat import compile_time
 
 compile_time.cache_ptxas_version()
+_get_tma_desc = mgpu.LaunchContext._get_tma_desc
 
 native_p = core.Primitive("pallas_gemm_native")
 native_p.multiple_results = True
@@ -25,7 +29,7 @@ native_p.multiple_results = True
 class Lowering:
     """What a native operation may ask of the kernel it is lowered into."""
 
-    _context: lowering.LoweringRuleContext
+    _context: LoweringRuleContext
 
     @property
     def warp_leader(self) -> Any:
@@ -40,7 +44,7 @@ class Lowering:
     ) -> ir.Value:
         """Returns the TMA descriptor for boxes of a kernel argument."""
         compile_time.copy_descriptors_by_words(self._context.launch_ctx)
-        return self._context.launch_ctx._get_tma_desc(ref, (view,) if view else (), None, box, swizzle, None)
+        return _get_tma_desc(self._context.launch_ctx, ref, (view,) if view else (), None, box, swizzle, None)
 
 
 def native(emit: Callable[..., Any], *args: Any, results: Any = None, writes: Sequence[Any] = ()) -> Any:
@@ -67,15 +71,15 @@ def _is_ref(aval: jax.core.AbstractValue) -> bool:
 
 @native_p.def_effectful_abstract_eval
 def _native_abstract_eval(*avals: Any, emit: Any, tree: Any, shapes: Any, written: Any) -> Any:
-    reads = [state.ReadEffect(index) for index, aval in enumerate(avals) if _is_ref(aval)]
-    effects = {gpu_core._memory_effect, *reads, *map(state.WriteEffect, written)}
+    reads = [ReadEffect(index) for index, aval in enumerate(avals) if _is_ref(aval)]
+    effects = {_memory_effect, *reads, *map(WriteEffect, written)}
     return [jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes], effects
 
 
-@lowering.register_lowering_rule(native_p, mgpu.LoweringSemantics.Lane)
+@register_lowering_rule(native_p, mgpu.LoweringSemantics.Lane)
 def _native_lowering(context: Any, *values: Any, emit: Any, tree: Any, shapes: Any, written: Any) -> Any:
     leaves = [
-        value if _is_ref(aval) else lowering._ensure_fa(value, aval.dtype)
+        value if _is_ref(aval) else _ensure_fa(value, aval.dtype)
         for value, aval in zip(values, context.avals_in, strict=True)
     ]
     outputs = emit(Lowering(context), *jax.tree.unflatten(tree, leaves))
@@ -89,8 +93,8 @@ def allow_early_launch() -> None:
 
 _early_launch_p = core.Primitive("pallas_gemm_early_launch")
 _early_launch_p.multiple_results = True
-_early_launch_p.def_effectful_abstract_eval(lambda: ((), {gpu_core._pdl_effect}))
-lowering.register_lowering_rule(_early_launch_p, mgpu.LoweringSemantics.Lane)(lambda context: ())
+_early_launch_p.def_effectful_abstract_eval(lambda: ((), {_pdl_effect}))
+register_lowering_rule(_early_launch_p, mgpu.LoweringSemantics.Lane)(lambda context: ())
 
 
 def fragmented_array(registers: np.ndarray, layout: mgpu.TiledLayout, is_signed: bool | None) -> mgpu.FragmentedArray:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from pallas_gemm._backends import Backend, SlotsBackend
 from pallas_gemm._core import Device, Problem, Slots
-from pallas_gemm._dispatch import tuning_cache
+from pallas_gemm._dispatch import jax_changes, tuning_cache
 from pallas_gemm.configs import Config
 
 # Fastest first. They are imported on demand, because importing Pallas is slow.
@@ -70,24 +70,24 @@ def tunable_backends(problem: Problem, device: Device) -> list[str]:
 
     def is_tunable(name: str) -> bool:
         backend = load_backend(name)
-        return not hasattr(backend, "build") or not (backend.why_slow(problem, device) or _why_unbuilt(name, device))
+        return not ((hasattr(backend, "build") and backend.why_slow(problem, device)) or _why_unready(name, device))
 
     return list(filter(is_tunable, _backends_except(_unable_backends(problem, device))))
 
 
-def _why_unbuilt(name: str, device: Device) -> str | None:
-    """Building takes seconds, so this is asked last, of a backend that would otherwise run."""
-    backend = load_backend(name)
-    return backend.build(device) if hasattr(backend, "build") else None
+def _why_unready(name: str, device: Device, is_named: bool = False) -> str | None:
+    """Importing and building take seconds, so this is asked last, of a backend that would otherwise run."""
+    backend, why_changed = load_backend(name), jax_changes.why_broken if is_named else jax_changes.why_set_aside
+    return backend.build(device) if hasattr(backend, "build") else why_changed(name, device)
 
 
 def untuned(problem: Problem, device: Device, backend: str | None = None, config: Config | None = None) -> Choice:
     rejected = _unable_backends(problem, device)
-    if backend is not None and (reason := rejected.get(backend) or _why_unbuilt(backend, device)):
+    if backend is not None and (reason := rejected.get(backend) or _why_unready(backend, device, is_named=True)):
         raise UnsupportedError(f"backend {backend!r} cannot run {problem}: {reason}")
     for name in [backend] if backend else _backends_except(rejected):
         candidate = load_backend(name)
-        if backend is None and (reason := candidate.why_slow(problem, device) or _why_unbuilt(name, device)):
+        if backend is None and (reason := candidate.why_slow(problem, device) or _why_unready(name, device)):
             rejected[name] = reason
             continue
         its_config = config or candidate.default_config(problem, device)
@@ -101,7 +101,9 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
     configs = tuning_cache.fastest_first(problem, device)
     unable = _unable_backends(problem, device) if configs else {}
     for config in configs:
-        if config.backend in unable or backend not in (None, config.backend) or _why_unbuilt(config.backend, device):
+        if config.backend in unable or backend not in (None, config.backend):
+            continue
+        if _why_unready(config.backend, device, is_named=backend is not None):
             continue
         if fault := load_backend(config.backend).config_fault(problem, config, device):
             tuning_cache.warn(f"has a config for {problem} that cannot work ({fault})")

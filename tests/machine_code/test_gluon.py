@@ -15,7 +15,7 @@ from pallas_gemm._backends import gluon
 from pallas_gemm.configs import GluonConfig
 from tests.harness import BF16, F16, F32, shaped
 from tests.kernels.test_gluon_kernel import CONFIGS
-from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_gluon_for
+from tests.triton_compiler import CAN_COMPILE, build_of, chosen_for, field, kernel_call, lower_with_package
 
 OPERANDS = shaped(4096, 4096), shaped(4096, 4096)
 
@@ -26,7 +26,7 @@ class MissingExtraTest(parameterized.TestCase):
         def version(package):
             if triton is None:
                 raise importlib.metadata.PackageNotFoundError(package)
-            return triton if package == "triton" else "0.4.1"
+            return triton
 
         with (
             mock.patch.object(gluon, "why_not_installed", gluon.why_not_installed.__wrapped__),
@@ -77,9 +77,10 @@ class MachineCodeTest(parameterized.TestCase):
 
         with chosen_for(arch):
             self.config = pg.explain(product, *OPERANDS, shaped(4096))[0].config
-        build, ir, threads = compile_gluon_for(arch, product, *OPERANDS, shaped(4096))
+        program, [binary] = lower_with_package(arch, product, *OPERANDS, shaped(4096))
+        build, launched_warps = build_of(binary), field(kernel_call(program), 1, 1, 2)
         self.assertEqual(build.spills, 0)
-        return build, ir, threads
+        return build, build.ir, launched_warps * (32 if arch == "sm_90" else 64)
 
     def check_roles(self, arch, config, transpose_rhs):
         build, ir, threads = self.compiled(arch, config, transpose_rhs)

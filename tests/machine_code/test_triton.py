@@ -13,12 +13,13 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm import _dispatch
 from pallas_gemm._backends import triton
+from pallas_gemm._backends.triton import compilers
 from pallas_gemm.configs import TritonConfig
 from tests.contract.test_quantized import BLOCKWISE, FP8_FORMATS
 from tests.harness import BF16, F32, shaped, stored
 from tests.kernels.test_pointwise import FUNCTIONS
 from tests.quantized_oracle import KINDS, fitting_k
-from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, device_named
+from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, compile_with_package, device_named
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 PAIRINGS = [
@@ -111,8 +112,16 @@ class ChoiceTest(parameterized.TestCase):
 
 @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
+    def compiled(self, arch, function, *args):
+        if not compilers.has_pallas_lowering():
+            self.skipTest("this jax has no Triton lowering")
+        return compile_for(arch, function, *args)
+
+    def check_launches(self, build, count):
+        self.assertLen(build.launches, count)
+
     def check(self, arch, instruction, function, *args):
-        build = compile_for(arch, function, *args)
+        build = self.compiled(arch, function, *args)
         self.assertRegex(build.assembly, instruction)
         self.assertEqual(build.spills, 0)
         self.assertLessEqual(build.shared_bytes, device_named(arch).shared_bytes)
@@ -125,7 +134,7 @@ class MachineCodeTest(parameterized.TestCase):
     )
     def test_prefill_with_swiglu(self, arch, instructions):
         build = self.check(arch, instructions, *grouped(("bfloat16",) * 2, 32768, 1536, 2048, epilogue=pg.swiglu()))
-        self.assertEqual(build.launches, ("custom-call",) if arch == "sm_80" else ())
+        self.check_launches(build, int(arch == "sm_80"))
 
     @parameterized.parameters(
         ("gfx942", BLOCKWISE, 16384, "v_mfma_f32_32x32x16_fp8_fp8"),
@@ -145,7 +154,7 @@ class MachineCodeTest(parameterized.TestCase):
     def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):
         build = self.check("sm_90", r"QGMMA\S*E4M3.E4M3", *grouped((x, w), 8192, 4096, 4096, backend="triton"))
         # Each row of x gets a copy of the scales that it shares.
-        self.assertLen(build.launches, 1 + (x == "fp8_128x128"))
+        self.check_launches(build, 1 + (x == "fp8_128x128"))
 
     @parameterized.product(arch=ARCHS, dtype=[BF16, F32])
     @pytest.mark.exhaustive(off_device=True)
@@ -168,8 +177,20 @@ class MachineCodeTest(parameterized.TestCase):
     def test_random_defaults_fit_the_device(self, arch, seed):
         rng = np.random.default_rng([seed, ARCHS.index(arch)])
         m, n, k = (int(rng.choice(sizes)) for sizes in ([16, 500, 8192, 8192], [4096, 2880, 1002], [4096, 2880, 1001]))
-        build = compile_for(arch, *random_product(rng, m, n, k))
+        build = self.compiled(arch, *random_product(rng, m, n, k))
         self.assertLessEqual(build.shared_bytes, device_named(arch).shared_bytes)
         if arch in ("gfx942", "gfx950"):
             self.assertRegex(build.assembly, "v_mfma")
             self.assertEqual(build.spills, 0)
+
+
+@pytest.mark.exhaustive(off_device=True)
+class PackageMachineCodeTest(MachineCodeTest):
+    """The same, from printed source."""
+
+    def compiled(self, arch, function, *args):
+        [build] = compile_with_package(arch, function, *args)
+        return build
+
+    def check_launches(self, build, count):
+        """XLA's share of the program is that of the other class."""

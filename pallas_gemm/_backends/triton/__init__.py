@@ -6,12 +6,12 @@ import jax
 
 from pallas_gemm._backends.operands import allows_tf32, why_no_decoder, why_too_long
 from pallas_gemm._backends.triton.decoders import DECODERS
-from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config
-from pallas_gemm._backends.triton.plan import Plan, most_blocks, multiplies_on_cuda_cores
+from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config, gradient_configs
+from pallas_gemm._backends.triton.plan import Plan, gradient_fault, most_blocks, multiplies_on_cuda_cores
 from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
-__all__ = ["candidate_configs", "default_config"]
+__all__ = ["candidate_configs", "default_config", "gradient_configs", "gradient_fault"]
 
 _AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250")
 _TOO_MANY_TILES = "it has more tiles than one launch can hold"
@@ -75,8 +75,13 @@ def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | Non
 
 
 def weight_gradient(
-    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+    problem: WeightGradient,
+    left: jax.Array,
+    right: jax.Array,
+    groups: Groups,
+    device: Device,
+    config: TritonConfig | None = None,
 ) -> jax.Array:
     from pallas_gemm._backends.triton import gradient_kernel
 
-    return gradient_kernel.run(problem, left, right, groups, gradient_config(problem, device), device)
+    return gradient_kernel.run(problem, left, right, groups, config or gradient_config(problem, device), device)

@@ -3,6 +3,9 @@
 import functools
 import importlib
 
+import jax
+
+from pallas_gemm._compat import triton_launcher
 from pallas_gemm.configs import TritonConfig
 
 
@@ -19,3 +22,8 @@ def has_pallas_lowering() -> bool:
 def uses_package(config: TritonConfig) -> bool:
     """Pallas's lowering comes first, because only that way has run on a GPU."""
     return config.triton_package or not has_pallas_lowering()
+
+
+def why_neither() -> str | None:
+    reason = None if has_pallas_lowering() else triton_launcher.why_not_installed()
+    return reason and f"jax {jax.__version__} has no Triton lowering, so {reason}"

@@ -3,9 +3,16 @@
 import dataclasses
 import itertools
 import math
+from typing import Any
 
 from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
-from pallas_gemm._backends.triton.plan import Plan, instruction_dtype, multiplies_on_cuda_cores, uses_mma_sync
+from pallas_gemm._backends.triton.plan import (
+    Plan,
+    gradient_fault,
+    instruction_dtype,
+    multiplies_on_cuda_cores,
+    uses_mma_sync,
+)
 from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
@@ -80,15 +87,25 @@ def default_config(problem: Problem, device: Device) -> TritonConfig:
     return config
 
 
+def _neighbours(default: TritonConfig) -> list[TritonConfig]:
+    """The default, and the configs that differ from it in one size."""
+    changes: list[dict[str, Any]] = [{}, *({"stages": default.stages + more} for more in (-1, 1))]
+    for field, larger in itertools.product(("tile_m", "tile_n", "tile_k", "warps"), (False, True)):
+        changes.append({field: getattr(default, field) * 2 if larger else getattr(default, field) // 2})
+    return [dataclasses.replace(default, **change) for change in changes]
+
+
 def candidate_configs(problem: Problem, device: Device) -> list[TritonConfig]:
     """The default, and the valid configs that differ from it in one way."""
     default = default_config(problem, device)
-    changes: list[dict[str, int]] = [{}, {"swap_operands": not default.swap_operands}]
-    changes += [{"stages": default.stages + more} for more in (-1, 1)]
-    for field, larger in itertools.product(("tile_m", "tile_n", "tile_k", "warps"), (False, True)):
-        changes.append({field: getattr(default, field) * 2 if larger else getattr(default, field) // 2})
-    configs = [dataclasses.replace(default, **change) for change in changes]  # type: ignore[arg-type]
+    configs = [*_neighbours(default), dataclasses.replace(default, swap_operands=not default.swap_operands)]
     return [config for config in configs if Plan(problem, config, device).fault() is None]
+
+
+def gradient_configs(problem: WeightGradient, device: Device) -> list[TritonConfig]:
+    """The default, and the valid configs that differ from it in one size."""
+    configs = _neighbours(gradient_config(problem, device))
+    return [config for config in configs if gradient_fault(problem, config, device) is None]
 
 
 def gradient_config(problem: WeightGradient, device: Device) -> TritonConfig:

@@ -154,6 +154,13 @@ class Plan:
         return None
 
 
+def gradient_fault(problem: WeightGradient, config: TritonConfig, device: Device) -> str | None:
+    for field in ("swap_operands",):
+        if getattr(config, field) != (usual := getattr(TritonConfig(), field)):
+            return refusal(config, field, f"{usual}, because a weight gradient has no such choice")
+    return Plan(dataclasses.replace(problem.as_product, precision=problem.precision), config, device).fault()
+
+
 def most_blocks(warps: int, device: Device) -> int:
     """AMD counts a launch's threads in 32 bits."""
     return (2**32 - 1) // (warps * device.warp_threads) if device.platform == "rocm" else 2**31 - 2
