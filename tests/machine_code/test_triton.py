@@ -1,7 +1,6 @@
 """The Triton backend without its GPUs: what it is chosen for, and what it compiles to."""
 
 import functools
-import unittest
 from unittest import mock
 
 import jax
@@ -19,7 +18,7 @@ from tests.contract.test_quantized import BLOCKWISE, FP8_FORMATS
 from tests.harness import BF16, F32, shaped, stored
 from tests.kernels.test_pointwise import FUNCTIONS
 from tests.quantized_oracle import KINDS, fitting_k
-from tests.triton_compiler import CAN_COMPILE, chosen_for, compile_for, compile_with_package, device_named
+from tests.triton_compiler import CAN_COMPILE, HAS_PACKAGE, chosen_for, compile_for, compile_with_package, device_named
 
 ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1250", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 PAIRINGS = [
@@ -110,11 +109,10 @@ class ChoiceTest(parameterized.TestCase):
                 self.assertGreater(len(set(candidates)), 3)
 
 
-@unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
     def compiled(self, arch, function, *args):
-        if not compilers.has_pallas_lowering():
-            self.skipTest("this jax has no Triton lowering")
+        if not (CAN_COMPILE and compilers.has_pallas_lowering()):
+            self.skipTest("needs the `compile` dependency group")
         return compile_for(arch, function, *args)
 
     def check_launches(self, build, count):
@@ -189,6 +187,8 @@ class PackageMachineCodeTest(MachineCodeTest):
     """The same, from printed source."""
 
     def compiled(self, arch, function, *args):
+        if not (HAS_PACKAGE if arch.startswith("gfx") else CAN_COMPILE):
+            self.skipTest("needs the `compile` dependency group")
         [build] = compile_with_package(arch, function, *args)
         return build
 

@@ -148,7 +148,8 @@ class Printer:
         consts, counter, state = inputs[-len(body.invars) : -carries], self._name(), list(map(self.let, state))
 
         def fill() -> None:
-            _, *results = self._jaxpr(body, [*consts, counter, *state])
+            # In Triton's interpreter, a range gives Python's integers.
+            _, *results = self._jaxpr(body, [*consts, self.let(f"tl.cast({counter}, tl.int32)"), *state])
             if state:
                 self._assign(state, ", ".join(results))
 
