@@ -116,4 +116,6 @@ def gradient_config(problem: WeightGradient, device: Device) -> TritonConfig:
     is_long = problem.m >= 1024 * problem.groups and problem.out.size >= 2 * device.cores * 128 * 256
     if is_long and problem.dtype.itemsize == 2 and tile_m == 128 and problem.q >= 256:
         return TritonConfig(tile_m=128, tile_n=256, tile_k=32, warps=8, stages=4)
-    return TritonConfig(tile_m=tile_m, tile_n=tile_n, tile_k=16 if is_on_cuda_cores else 32, stages=3)
+    is_crowded = uses_mma_sync(device) and problem.dtype.itemsize == 4 and tile_m == tile_n == 128
+    tile_k, warps = 16 if is_on_cuda_cores else 32, 8 if is_crowded else 4
+    return TritonConfig(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, warps=warps, stages=3)

@@ -68,8 +68,11 @@ def _inline(write: Callable[..., str], *args: Any, result: Any) -> Any:
     """Prints `write(printer, *args)`, which gets a name in the place of each array. `result` is a pytree."""
     (leaves, tree), (results, result_tree) = jax.tree.flatten(args), jax.tree.flatten(result)
     avals = tuple(jax.core.ShapedArray(each.shape, each.dtype) for each in results)
-    values = inline_p.bind(*leaves, write=lambda printer, *names: write(printer, *tree.unflatten(names)), results=avals)
-    return result_tree.unflatten(values)
+
+    def write_flat(printer: Printer, *names: str) -> str:
+        return write(printer, *jax.tree.unflatten(tree, names))
+
+    return jax.tree.unflatten(result_tree, inline_p.bind(*leaves, write=write_flat, results=avals))
 
 
 def _formatted(template: str, *args: Any, result: Any) -> jax.Array:

@@ -109,7 +109,7 @@ class Printer:
         names = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Any) -> str:
-            return self.let(constant(atom.val, atom.aval.dtype)) if isinstance(atom, core.Literal) else names[atom]
+            return names[atom] if isinstance(atom, core.Var) else self.let(constant(atom.val, atom.aval.dtype))
 
         for eqn in jaxpr.eqns:
             names.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars))), strict=True))
