@@ -9,7 +9,7 @@ from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGrad
 
 
 class Backend(Protocol):
-    """A backend's module. It has `build` only if it is compiled on first use, and the last four in pairs or not."""
+    """A backend's module. It has `build` only if it is compiled on first use, and may lack what follows that."""
 
     def why_not(self, problem: Problem, device: Device) -> str | None:
         """Why this backend cannot run the problem, or None if it can."""
@@ -38,10 +38,15 @@ class Backend(Protocol):
 
     def why_no_weight_gradient(self, problem: WeightGradient, device: Device) -> str | None: ...
 
+    def gradient_configs(self, problem: WeightGradient, device: Device) -> Sequence[Any]:
+        """Its default for the gradient of the weights, and then the other configs worth timing."""
+
+    def gradient_fault(self, problem: WeightGradient, config: Any, device: Device) -> str | None: ...
+
     def weight_gradient(
-        self, problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+        self, problem: WeightGradient, left: Any, right: Any, groups: Groups, device: Device, config: Any = None
     ) -> jax.Array:
-        """Runs its kernel for the gradient of the weights. No size is 0."""
+        """Runs its kernel for the gradient of the weights, with its default if `config` is None. No size is 0."""
 
 
 class SlotsBackend(Protocol):

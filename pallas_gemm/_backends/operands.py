@@ -50,8 +50,8 @@ def why_not_these_results(problem: Problem) -> str | None:
 
 
 def why_not_transposed(problem: WeightGradient) -> str | None:
-    """These are the limits of the kernels whose tensor cores read both factors as they lie."""
-    if problem.dtype not in (jnp.bfloat16, jnp.float16):
+    """These are the limits of the kernels whose tensor cores read both factors as they lie, or in FP8 blocks."""
+    if problem.format is None and problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the factors of the gradient are {problem.dtype}, and it transposes only bfloat16 and float16"
     return why_too_long(problem.m, problem.groups) or why_not(problem.as_product)
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import ceil_div
-from pallas_gemm._core.spans import by_expert
+from pallas_gemm._core.spans import by_expert, interval_of
 from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT, WeightGradient
 from pallas_gemm._formats import codec
 from pallas_gemm._formats.qarray import QArray, with_leaves
@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
         ends, counts, bounds = by_expert(groups, problem.m, problem.experts)
         through = jnp.cumsum(ceil_div(counts, BLOCK_ROWS), dtype=jnp.int32)
         before, block = jnp.pad(through, (1, 0)), jnp.arange(problem.blocks, dtype=jnp.int32)
-        span = _interval_of(block, through)
+        span = interval_of(block, through)
         first = ends[span] - counts[span] + (block - before[span]) * BLOCK_ROWS
         rows = first[:, None] + jnp.arange(BLOCK_ROWS, dtype=jnp.int32)[None]
         return cls(rows, rows < ends[span][:, None], before if bounds is None else before[bounds])
@@ -53,7 +53,7 @@ class Blocks(NamedTuple):
 
     def decoded(self, factor: QArray, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """Returns its rows, and `[experts, columns]` powers of two that were taken out for them to fit float16."""
-        expert = _interval_of(jnp.arange(len(self.rows), dtype=jnp.int32), self.bounds[1:])
+        expert = interval_of(jnp.arange(len(self.rows), dtype=jnp.int32), self.bounds[1:])
         exponents = lax.bitcast_convert_type(factor.scales, jnp.int32) & _EXPONENT
         largest = jax.ops.segment_max(exponents, expert, len(self.bounds) - 1, indices_are_sorted=True)
         largest = jnp.maximum(largest, 0)  # An expert without blocks has the least integer.
@@ -65,8 +65,3 @@ class Blocks(NamedTuple):
 def rescaled(sums: jax.Array, left_units: jax.Array, right_units: jax.Array) -> jax.Array:
     """Puts back what `Blocks.decoded` took out of the two factors."""
     return sums.astype(jnp.float32) / _HEADROOM**2 * (left_units[:, :, None] * right_units[:, None, :])
-
-
-def _interval_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
-    """The last one also takes what lies past its end."""
-    return jnp.searchsorted(ends[:-1], positions, side="right", method="scan_unrolled").astype(jnp.int32)

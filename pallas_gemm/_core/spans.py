@@ -74,3 +74,8 @@ def by_expert(groups: Groups, m: int, experts: int) -> ByExpert:
     ids, ends, rows = lax.sort((jnp.where(rows > 0, ids, experts), ends, rows), is_stable=True)
     bounds = jnp.searchsorted(ids, jnp.arange(experts + 1, dtype=jnp.int32), method="scan_unrolled")
     return ByExpert(ends, rows, bounds.astype(jnp.int32))
+
+
+def interval_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
+    """Which of the intervals with these rising ends holds each position. The last also takes what lies past it."""
+    return jnp.searchsorted(ends[:-1], positions, side="right", method="scan_unrolled").astype(jnp.int32)

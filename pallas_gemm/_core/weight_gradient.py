@@ -29,8 +29,10 @@ class WeightGradient:
     dtype: np.dtype  # Of both operands.
     out_dtype: np.dtype
     precision: Any
+    is_dense: bool = False  # The experts take equal shares of the rows in turn.
     recipe: str | None = None  # With "fp8", the factors are yet to be quantized. No backend sees that.
     format: Format | None = None  # The factors have been quantized, as `factor_blocks` describes.
+    decoded_to: np.dtype | None = None  # For `explain`: the type in which a recipe's values meet, if it is not FP8.
 
     @property
     def blocks(self) -> int:
@@ -40,10 +42,16 @@ class WeightGradient:
     @property
     def quantized(self) -> Self:
         """What the recipe makes of it."""
-        sizes = {"m": self.blocks * BLOCK_ROWS, "groups": self.experts}
-        return dataclasses.replace(
-            self, **sizes, dtype=FACTOR_FORMAT.values_dtype, precision=None, recipe=None, format=FACTOR_FORMAT
-        )
+        in_blocks = dataclasses.replace(self, m=self.blocks * BLOCK_ROWS, groups=self.experts, is_dense=False)
+        dtype = FACTOR_FORMAT.values_dtype
+        return dataclasses.replace(in_blocks, dtype=dtype, precision=None, recipe=None, format=FACTOR_FORMAT)
+
+    def split(self, splits: int) -> Self:
+        """What `row_splits` makes of it."""
+        if splits == 1:
+            return self
+        experts, groups = self.experts + splits - 1, self.groups + splits - 1
+        return dataclasses.replace(self, experts=experts, groups=groups, out_dtype=np.dtype(np.float32), is_dense=False)
 
     def decoded(self, dtype: np.dtype) -> Self:
         """The quantized problem for a kernel that takes plain factors. Its sums have to be scaled afterwards."""
@@ -73,4 +81,5 @@ class WeightGradient:
 
     def __str__(self) -> str:
         types = (self.format or self.dtype).name + f" in {self.recipe}" * bool(self.recipe)
+        types += "" if self.decoded_to is None else f", multiplied as {self.decoded_to.name}"
         return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {types}"

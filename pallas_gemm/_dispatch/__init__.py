@@ -48,9 +48,9 @@ def requested_backend(backend: Any, config: Any) -> str | None:
         return backend
     if not isinstance(config, Config) or type(config) is Config:
         raise TypeError(f"config: got {config!r}, expected None or a backend's config from pallas_gemm.configs")
-    if backend not in (None, config.backend):
+    if config.backend and backend not in (None, config.backend):  # A `GradientConfig` may name none.
         raise ValueError(f"config: got {type(config).__name__}, expected a config for backend {backend!r}")
-    return config.backend
+    return config.backend or backend
 
 
 def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:

@@ -1,69 +1,144 @@
-"""Chooses the backend of a weight gradient, and runs it there."""
+"""Chooses how a weight gradient runs: the backend, its config, the splits of the rows, and the factors' form."""
 
 import dataclasses
+import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm import _dispatch
-from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient, factor_blocks
-from pallas_gemm._dispatch import BACKENDS, Choice, load_backend
+from pallas_gemm._backends.gradient import DenseFp8Plan, Plan
+from pallas_gemm._core import Device, WeightGradient, ceil_div
+from pallas_gemm._dispatch import BACKENDS, NAMED_ONLY, Choice, UnsupportedError, load_backend, tuning_cache
+from pallas_gemm._dispatch.jax_changes import why_set_aside
+from pallas_gemm.configs import GradientConfig
 
-_GRADIENT_TILE = 128 * 256  # The elements of a weight gradient that keep one multiprocessor busy.
+BY_RULE = GradientConfig()
+_TILE = 128, 256  # So much of a weight gradient keeps one multiprocessor busy.
+_LARGEST_EXPERT = 3  # It is taken to have so many times the mean rows.
+_FEWEST_ROWS = 512  # With fewer in a share, storing its sums takes the time.
 
 
-def _seen_by(backend: str, problem: WeightGradient) -> WeightGradient:
+def _seen_by(backend: str, problem: WeightGradient, device: Device, is_named: bool) -> WeightGradient:
     """Without an FP8 kernel, a backend multiplies the values that the recipe has rounded the factors to."""
     if problem.recipe is None:
         return problem
-    return problem.decoded(np.dtype(jnp.float32 if backend == "xla" else jnp.float16))
+    if backend == "xla":
+        return problem.decoded(np.dtype(jnp.float32))
+    may_try = is_named or backend not in NAMED_ONLY
+    if may_try and load_backend(backend).why_no_weight_gradient(problem.quantized, device) is None:
+        return problem.quantized
+    return problem.decoded(np.dtype(jnp.float16))
 
 
-def _why_not(backend: str, problem: WeightGradient, device: Device) -> str | None:
-    if not hasattr(load_backend(backend), "weight_gradient"):
-        return "it has no kernel for the gradient of the weights"
-    return load_backend(backend).why_no_weight_gradient(_seen_by(backend, problem), device)
+def _unable_backends(problem: WeightGradient, device: Device) -> dict[str, str]:
+    def why_not(name: str) -> str | None:
+        if not hasattr(load_backend(name), "weight_gradient"):
+            return "it has no kernel for the gradient of the weights"
+        return load_backend(name).why_no_weight_gradient(_seen_by(name, problem, device, False), device)
+
+    return {name: reason for name in BACKENDS if (reason := why_not(name)) is not None}
 
 
-def choose(problem: WeightGradient, device: Device, preferred: str | None, is_dense: bool) -> Choice:
+def _slow_backends(problem: WeightGradient, device: Device) -> dict[str, str]:
+    reasons = {"triton": "cuBLAS is faster at dense products"} if problem.is_dense and device.platform == "cuda" else {}
+    if problem.is_dense and problem.out.size < device.cores * _TILE[0] * _TILE[1]:
+        few_tiles = "the gradient has too few tiles for the GPU, and XLA splits the rows"
+        reasons |= {name: few_tiles for name in BACKENDS if name != "xla"}
+    return reasons
+
+
+def _tiles(problem: WeightGradient) -> int:
+    """Those of one expert."""
+    return ceil_div(problem.p, _TILE[0]) * ceil_div(problem.q, _TILE[1])
+
+
+def _filling_splits(problem: WeightGradient, device: Device) -> int:
+    """Each multiprocessor gets two shares, unless their sums would move more bytes than the factors."""
+    affordable = problem.m * (problem.p + problem.q) // (4 * problem.p * problem.q) - problem.experts
+    return max(min(2 * device.cores // _tiles(problem), problem.m // _FEWEST_ROWS, affordable), 1)
+
+
+def _default_splits(problem: WeightGradient, backend: str, device: Device) -> int:
+    """Rows are split if the largest expert's tiles would last half as long again as a multiprocessor's fair share.
+
+    On Hopper that waits until it has been measured there.
+    """
+    fair_share, largest = _tiles(problem) / device.cores, min(_LARGEST_EXPERT / problem.experts, 1)
+    is_wanted = largest > 1.5 * fair_share and backend != "xla" and device.capability != 90
+    return _filling_splits(problem, device) if is_wanted else 1
+
+
+def _plan(problem: WeightGradient, device: Device, backend: str, config: GradientConfig, is_named: bool) -> Plan:
+    seen, splits = _seen_by(backend, problem, device, is_named), config.splits
+    if splits is None:
+        splits = _default_splits(problem, backend, device)
+        splits = 1 if load_backend(backend).why_no_weight_gradient(seen.split(splits), device) else splits
+    return Plan(problem, seen, splits, load_backend(backend), config.kernel, device)
+
+
+def _untuned(
+    problem: WeightGradient, device: Device, preferred: str | None, config: GradientConfig
+) -> tuple[Choice, Plan | DenseFp8Plan]:
     """The backend of the product if that can run its weight gradient, and otherwise the fastest that can."""
-    reasons = {name: _why_not(name, problem, device) for name in BACKENDS}
-    if preferred is not None and reasons[preferred] is None:
-        backend = preferred
-    else:
-        if is_dense and problem.out.size < device.cores * _GRADIENT_TILE:
-            few_tiles = "the gradient has too few tiles for the GPU, and only XLA splits the rows"
-            reasons.update({name: reason or few_tiles for name, reason in reasons.items() if name != "xla"})
-        if is_dense and device.platform == "cuda":
-            reasons["triton"] = reasons["triton"] or "cuBLAS is faster at dense products"
-        backend = next(name for name in BACKENDS if reasons[name] is None)
-    return Choice(backend, None, {name: reason for name, reason in reasons.items() if reason is not None})
+    shown = None if config == BY_RULE else config
+    if problem.is_dense and problem.recipe and config == BY_RULE:
+        product = dataclasses.replace(problem.quantized, m=problem.m).as_product
+        if preferred is not None and load_backend(preferred).why_not(product, device):
+            preferred = None
+        choice = _dispatch.choose(product, device, preferred, None)
+        plan = DenseFp8Plan(problem, product, load_backend(choice.backend), choice.config, device)
+        return dataclasses.replace(choice, config=None), plan
+    rejected, preferred = _unable_backends(problem, device), config.backend or preferred
+    if preferred is not None and (reason := rejected.get(preferred) or why_set_aside(preferred, device)):
+        if config.backend:
+            raise UnsupportedError(f"backend {preferred!r} cannot run {problem}: {reason}")
+        rejected[preferred], preferred = reason, None
+    if preferred is None:
+        rejected = _slow_backends(problem.split(config.splits or 1), device) | rejected
+    for backend in [preferred] if preferred else [name for name in BACKENDS if name not in rejected]:
+        if not (reason := why_set_aside(backend, device)):
+            break
+        rejected[backend] = reason
+    chosen = _plan(problem, device, backend, config, is_named=preferred is not None)
+    if fault := chosen.fault():
+        raise ValueError(f"{fault}, for {problem}")
+    return Choice(backend, shown, {name: rejected[name] for name in BACKENDS if name in rejected}), chosen
 
 
-def run(
-    problem: WeightGradient, choice: Choice, left: jax.Array, right: jax.Array, groups: Groups, device: Device
-) -> jax.Array:
-    seen, backend = _seen_by(choice.backend, problem), load_backend(choice.backend)
-    if problem.recipe is None:
-        return backend.weight_gradient(problem, left, right, groups, device)
-    blocks = factor_blocks.Blocks.of(problem, groups)
-    (left, left_units), (right, right_units) = (
-        blocks.decoded(blocks.quantized(each), seen.dtype) for each in (left, right)
-    )
-    sums = backend.weight_gradient(seen, left, right, blocks.groups, device)
-    return factor_blocks.rescaled(sums, left_units, right_units).astype(problem.out_dtype)
-
-
-def choose_dense_fp8(problem: WeightGradient, device: Device, preferred: str | None) -> tuple[Problem, Choice]:
-    """Without groups the quantized factors are the operands of an ordinary product, which every FP8 kernel takes."""
-    product = dataclasses.replace(problem.quantized, m=problem.m).as_product
-    if preferred is not None and load_backend(preferred).why_not(product, device):
+def choose(
+    problem: WeightGradient, device: Device, preferred: str | None, config: GradientConfig | None
+) -> tuple[Choice, Plan | DenseFp8Plan]:
+    """The choice shows a config only if one was given or tuned."""
+    if config is not None:
+        return _untuned(problem, device, preferred, dataclasses.replace(config, forward=None))
+    tuned = tuning_cache.fastest_first(problem, device)
+    if tuned and preferred in _unable_backends(problem, device):
         preferred = None
-    return product, _dispatch.choose(product, device, preferred, None)
+    for each in tuned:
+        assert isinstance(each, GradientConfig)
+        if preferred not in (None, each.backend):
+            continue
+        try:
+            choice, plan = _untuned(problem, device, preferred, each)
+        except ValueError as error:
+            tuning_cache.warn(f"has a config that cannot work ({error})")
+            continue
+        slower = [name for name in BACKENDS if preferred is None and name != choice.backend]
+        reasons = {name: choice.rejected.get(name, f"tuning found {choice.backend!r} faster") for name in slower}
+        return dataclasses.replace(choice, rejected=reasons or choice.rejected), plan
+    return _untuned(problem, device, preferred, BY_RULE)
 
 
-def run_dense_fp8(product: Problem, choice: Choice, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
-    x, w = (factor_blocks.encode(each.reshape(product.batch, product.k, -1).mT) for each in (left, right))
-    x = jax.tree.map(lambda leaf: leaf.reshape(product.batch * product.m, 1, -1), x)
-    return load_backend(choice.backend).run(product, Arrays(x, (w,), (), (), None, None), choice.config, device)
+def candidate_configs(problem: WeightGradient, device: Device) -> dict[str, list[GradientConfig]]:
+    """Those of each backend that can run it, the likeliest first. All are valid."""
+    unable, filling = _unable_backends(problem, device), _filling_splits(problem, device)
+
+    def of_backend(name: str) -> list[GradientConfig]:
+        seen, kernels = _seen_by(name, problem, device, is_named=True), load_backend(name).gradient_configs
+        counts = [1] if name == "xla" else dict.fromkeys([filling, 1, ceil_div(filling, 2), ceil_div(filling, 4)])
+        by_count = [[GradientConfig(kernel=each, splits=n) for each in kernels(seen.split(n), device)] for n in counts]
+        configs = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_count)))
+        return [config for config in configs if _plan(problem, device, name, config, is_named=True).fault() is None]
+
+    return {name: of_backend(name) for name in BACKENDS if name not in unable and not why_set_aside(name, device)}

@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from pallas_gemm._core import Device, Problem, cache
-from pallas_gemm.configs import Config
+from pallas_gemm._core import Device, Problem, WeightGradient, cache
+from pallas_gemm.configs import Config, GradientConfig
 
 VERSION = 1
 
 type Json = dict[str, Any]  # As it was read, so that what a later release has added is written back.
+type Tunable = Problem | WeightGradient
 
 
 class UnreadableCacheError(Exception):
@@ -31,24 +32,46 @@ def _device_key(device: Device) -> str:
     return f"{device.name} {device.arch} cores={device.cores}"
 
 
-def _problem_key(problem: Problem) -> str:
+def _fields_of_product(problem: Problem) -> Json:
     """All that bears on the choice of a config. A bias or an activation does not, but an epilogue's operands do."""
     fields = {name: getattr(problem, name) for name in ("batch", "m", "n", "k", "experts", "groups")}
     fields |= {"x": (problem.x_format or problem.x_dtype).name, "w": problem.w_type, "zeros": problem.w_has_zeros}
     fields |= {"out": problem.out_dtype.name, "precision": problem.precision}
     fields |= {"transpose_rhs": problem.transpose_rhs, "transpose_out": problem.transpose_out}
     fields |= {"planes": problem.plane_splits, "gated": bool(problem.gating), "operands": len(problem.operand_kinds)}
+    return fields
+
+
+def _fields_of_gradient(problem: WeightGradient) -> Json:
+    fields: Json = {"gradient": True} | {name: getattr(problem, name) for name in ("m", "p", "q", "experts")}
+    fields |= {"groups": None if problem.is_dense else problem.groups, "factors": problem.dtype.name}
+    return fields | {"out": problem.out_dtype.name, "precision": problem.precision, "recipe": problem.recipe}
+
+
+def _problem_key(problem: Tunable) -> str:
+    fields = _fields_of_product(problem) if isinstance(problem, Problem) else _fields_of_gradient(problem)
     return " ".join(f"{name}={value}" for name, value in fields.items() if value)
 
 
-def _config(entry: Json) -> Config | str:
+def _config(entry: Json, problem: Tunable) -> Config | str:
     """Returns the entry's config, or why this release can make none of it."""
+    kinds = {kind.backend: kind for kind in Config.__subclasses__() if kind is not GradientConfig}
     try:
-        config = {kind.backend: kind for kind in Config.__subclasses__()}[entry["backend"]](**entry["config"])
+        if isinstance(problem, Problem):
+            config = kinds[entry["backend"]](**entry["config"])
+        else:
+            kernel = None if entry["backend"] is None else kinds[entry["backend"]](**entry["config"])
+            config = GradientConfig(kernel=kernel, splits=entry["splits"])
         hash(config)
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         return f"{type(error).__name__}: {error}"
     return config
+
+
+def _entry(config: Config) -> Json:
+    if not isinstance(config, GradientConfig):
+        return {"backend": config.backend, "config": dataclasses.asdict(config)}
+    return (_entry(config.kernel) if config.kernel else {"backend": None}) | {"splits": config.splits}
 
 
 def read(device: Device) -> tuple[Json, Json]:
@@ -66,7 +89,7 @@ def read(device: Device) -> tuple[Json, Json]:
         raise UnreadableCacheError(f"cannot be read ({type(error).__name__}: {error})") from error
 
 
-def _entries(problems: Json, problem: Problem) -> list[Json]:
+def _entries(problems: Json, problem: Tunable) -> list[Json]:
     entries = problems.get(_problem_key(problem), [])
     return entries if isinstance(entries, list) else [entries]
 
@@ -84,7 +107,7 @@ def _read_once(device: Device, identity: Hashable) -> Json:
         return {}
 
 
-def fastest_first(problem: Problem, device: Device) -> list[Config]:
+def fastest_first(problem: Tunable, device: Device) -> list[Config]:
     """The best config of each backend that was tuned."""
     try:
         status = path().stat()
@@ -92,7 +115,7 @@ def fastest_first(problem: Problem, device: Device) -> list[Config]:
         return []
     problems = _read_once(device, (path(), status.st_ino, status.st_mtime_ns, status.st_size))
     configs = []
-    for config in map(_config, _entries(problems, problem)):
+    for config in (_config(entry, problem) for entry in _entries(problems, problem)):
         if isinstance(config, str):
             warn(f"has an entry for {problem} that cannot be read ({config})")
         else:
@@ -105,19 +128,19 @@ def _time_of(entry: Json) -> float:
     return time if isinstance(time, int | float) else math.inf
 
 
-def store(problem: Problem, device: Device, microseconds: Mapping[Config, float]) -> None:
+def store(problem: Tunable, device: Device, microseconds: Mapping[Config, float]) -> None:
     """Other processes see the old file or the new one, and lose none of their own entries."""
     import filelock  # Only the command needs it.
 
     timed = [
-        {"backend": config.backend, "config": dataclasses.asdict(config), "microseconds": round(time, 2)}
+        _entry(config) | {"microseconds": round(time, 2)}
         for config, time in sorted(microseconds.items(), key=lambda item: item[1])
     ]
     target = path().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{target}.lock"):
         content, problems = read(device)
-        foreign = [entry for entry in _entries(problems, problem) if isinstance(_config(entry), str)]
+        foreign = [entry for entry in _entries(problems, problem) if isinstance(_config(entry, problem), str)]
         problems[_problem_key(problem)] = sorted(timed + foreign, key=_time_of)
         draft = pathlib.Path(f"{target}.new")
         with draft.open("w") as file:

@@ -1,14 +1,12 @@
 """The operation that sums outer products over each expert's rows."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._backends.xla import gradient
 from pallas_gemm._compat.remat import Dot
 from pallas_gemm._core import Groups, WeightGradient, grouping
 from pallas_gemm._dispatch import gradient as gradient_dispatch
@@ -16,6 +14,7 @@ from pallas_gemm._primitives import array_types, expert_shards
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher
 from pallas_gemm._primitives.splits import EXPERT, Signature, Split
+from pallas_gemm.configs import GradientConfig
 
 
 class Factors(NamedTuple):
@@ -29,6 +28,7 @@ class OuterSum(Contraction):
     """It returns `[*lead, experts, p, q]`, with size 1 on the leading axes that it sums too."""
 
     experts: int
+    gradient_config: GradientConfig | None = None
     kept: tuple[bool, ...]  # For each leading axis, whether its entries have results of their own.
     unreduced: frozenset[str] = frozenset()  # The explicit axes on which the weights are tagged `reduced`.
     expert_axes: tuple[Any, ...] = ()  # The explicit axes along which the experts are sharded.
@@ -108,19 +108,10 @@ class OuterSum(Contraction):
             dtype=left.dtype,
             out_dtype=self.out_dtype,
             precision=self.precision,
+            is_dense=is_dense,
             recipe=self.recipe,
         )
         if problem.groups == 0:
             return jnp.zeros(shape, self.out_dtype)
-        if is_dense and self.recipe:
-            dense = gradient_dispatch.choose_dense_fp8(problem, self.device, self.backend)
-            run = functools.partial(gradient_dispatch.run_dense_fp8, *dense, left, right, self.device)
-            return launch(Launch(*dense), run).reshape(shape)
-        choice = gradient_dispatch.choose(problem, self.device, self.backend, is_dense)
-
-        def on_backend() -> jax.Array:
-            if is_dense and choice.backend == "xla":
-                return gradient.of_equal_groups(problem, left, right, self.device)
-            return gradient_dispatch.run(problem, choice, left, right, groups, self.device)
-
-        return launch(Launch(problem, choice), on_backend).reshape(shape)
+        choice, plan = gradient_dispatch.choose(problem, self.device, self.backend, self.gradient_config)
+        return launch(Launch(plan.shown, choice), lambda: plan.run(left, right, groups)).reshape(shape)

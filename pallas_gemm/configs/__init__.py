@@ -4,6 +4,7 @@ from pallas_gemm.configs._base import Config
 from pallas_gemm.configs._blackwell import BlackwellConfig
 from pallas_gemm.configs._ffi import FfiConfig
 from pallas_gemm.configs._gluon import GluonConfig
+from pallas_gemm.configs._gradient import GradientConfig
 from pallas_gemm.configs._hopper import HopperConfig
 from pallas_gemm.configs._skinny import SkinnyConfig
 from pallas_gemm.configs._triton import TritonConfig
@@ -14,6 +15,7 @@ __all__ = [
     "Config",
     "FfiConfig",
     "GluonConfig",
+    "GradientConfig",
     "HopperConfig",
     "SkinnyConfig",
     "TritonConfig",

@@ -12,16 +12,12 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.mosaic.loaders import factors
-from pallas_gemm._backends.mosaic.sm90 import heuristics
-from pallas_gemm._backends.mosaic.sm90 import kernel as hopper_kernel
-from pallas_gemm._backends.mosaic.sm90 import plan as hopper_plan
-from pallas_gemm._backends.mosaic.sm100 import heuristics as blackwell_heuristics
-from pallas_gemm._backends.mosaic.sm100 import kernel as blackwell_kernel
-from pallas_gemm._backends.mosaic.sm100 import plan as blackwell_plan
 from pallas_gemm._core import WeightGradient
 from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
+from pallas_gemm._dispatch.gradient import choose
+from pallas_gemm.configs import BlackwellConfig, GradientConfig, HopperConfig
 from tests import absent_gpu, oracle
+from tests.gradient_oracle import assert_sums, rounded, spread
 from tests.harness import BF16, F16, F32, ON_BLACKWELL, ON_GPU, ProductTest, also_emulated, shaped
 
 _EXPERTS, _ROWS = 3, 300
@@ -30,20 +26,24 @@ _ROUTING = {"offsets": [5, 12, 20, 250, 293, 297], "ids": [0, -1, 2, 0, 2]}
 _NEEDS_COMPILER = unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` group, and no GPU")
 
 
-def described(p, q, dtype=BF16, out_dtype=BF16, experts=_EXPERTS, m=_ROWS):
+def described(p, q, dtype=BF16, out_dtype=BF16, experts=_EXPERTS, m=_ROWS, recipe=None):
     types = {"dtype": np.dtype(dtype), "out_dtype": np.dtype(out_dtype)}
-    return WeightGradient(m=m, p=p, q=q, experts=experts, groups=experts, precision=None, **types)
+    return WeightGradient(m=m, p=p, q=q, experts=experts, groups=experts, precision=None, recipe=recipe, **types)
 
 
 class TileTest(ProductTest):
-    def check(self, run, plan_for, problem, device, **config):
-        plan = plan_for(problem, device)
-        plan = dataclasses.replace(plan, config=dataclasses.replace(plan.config, **config))
+    def check(self, problem, kernel, splits=1):
+        config = GradientConfig(kernel=kernel, splits=splits)
+        _, plan = choose(dataclasses.replace(problem, groups=len(_ROUTING["ids"])), current_device(), None, config)
         owner, groups = oracle.row_experts(_ROWS, _EXPERTS, **_ROUTING), pg.Groups.from_offsets(*_ROUTING.values())
-        left, right = (self.random(_ROWS, width, dtype=problem.dtype) for width in (problem.p, problem.q))
+        left, right = (spread(self.rng, _ROWS, width, dtype=problem.dtype) for width in (problem.p, problem.q))
         left[owner < 0] = right[owner < 0] = np.nan
-        arrays = jax.jit(functools.partial(factors.as_arrays, experts=_EXPERTS, device=device))(left, right, groups)
-        self.assert_close(run(plan, arrays, device), oracle.outer_sums(left, right, owner, _EXPERTS), problem.out_dtype)
+        result = np.asarray(jax.jit(plan.run)(left, right, groups))
+        self.assertEqual(result.dtype, problem.out_dtype)
+        if problem.recipe:
+            self.assertIsNotNone(plan.seen.format)
+            left, right = (rounded(each, _ROUTING["offsets"]) for each in (left, right))
+        assert_sums(result, left, right, owner, _EXPERTS, tolerance=3e-3 if problem.recipe else 1e-5)
 
 
 @also_emulated
@@ -58,13 +58,24 @@ class HopperTileTest(TileTest):
         (F32, {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster_m": 1, "cluster_n": 1, "stages": 4}),
     )
     def test_tile(self, out_dtype, config):
-        run = jax.jit(lambda *args: hopper_kernel.run(*args)[0], static_argnums=(0, 2))
-        self.check(
-            run, heuristics.for_weight_gradient, described(296, 136, BF16, out_dtype), current_device(), **config
-        )
+        self.check(described(296, 136, BF16, out_dtype), HopperConfig(**config))
+
+    @parameterized.parameters(
+        (BF16, {"tile_m": 128, "tile_n": 256, "pingpong": False, "cluster_m": 2, "stages": 2}),
+        (F32, {"tile_m": 192, "tile_n": 128, "pingpong": False, "cluster_n": 2}),
+        (F32, {"tile_m": 64, "tile_n": 128, "pingpong": True, "stages": 3}),
+        (BF16, {"tile_m": 128, "tile_n": 64, "pingpong": True, "stages": 2}),
+    )
+    def test_fp8_tile(self, out_dtype, config):
+        self.check(described(201, 136, BF16, out_dtype, recipe="fp8"), HopperConfig(**config))
+
+    @parameterized.parameters((None,), ("fp8",))
+    def test_split_rows(self, recipe):
+        self.check(described(24, 72, recipe=recipe), HopperConfig(tile_m=64, tile_n=64), splits=5)
 
 
 @also_emulated
+@unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
 class BlackwellTileTest(TileTest):
     backend = "blackwell"
 
@@ -73,15 +84,22 @@ class BlackwellTileTest(TileTest):
         (F16, F32, {"tile_m": 256, "tile_n": 128, "pair": True}),
         (F16, F16, {"tile_m": 128, "tile_n": 256, "pair": False, "stages": 3}),
         (BF16, F32, {"tile_m": 128, "tile_n": 64, "pair": False}),
+        (BF16, F32, {"tile_m": 256, "tile_n": 192, "pair": False, "out_width": 16}),
     )
-    @unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
     def test_tile(self, dtype, out_dtype, config):
-        @functools.partial(jax.jit, static_argnums=(0, 2))
-        def run(mainloop, arrays, device):
-            return blackwell_kernel.run(blackwell_plan.Plan.of(mainloop), arrays, device)[0]
+        self.check(described(296, 200, dtype, out_dtype), BlackwellConfig(swap=False, **config))
 
-        problem = described(296, 200, dtype, out_dtype)
-        self.check(run, blackwell_heuristics.for_weight_gradient, problem, current_device(), **config)
+    @parameterized.parameters(
+        (BF16, {"tile_m": 256, "tile_n": 256, "pair": True, "stages": 2}),
+        (F32, {"tile_m": 128, "tile_n": 96, "pair": False, "cluster_n": 2}),
+        (F32, {"tile_m": 256, "tile_n": 128, "pair": False, "out_width": 16}),
+    )
+    def test_fp8_tile(self, out_dtype, config):
+        self.check(described(297, 200, BF16, out_dtype, recipe="fp8"), BlackwellConfig(swap=False, **config))
+
+    @parameterized.parameters((None,), ("fp8",))
+    def test_split_rows(self, recipe):
+        self.check(described(24, 72, recipe=recipe), BlackwellConfig(tile_n=64, pair=False, swap=False), splits=5)
 
 
 def _compile(capability, experts, m, k, n, has_ids):
@@ -159,8 +177,11 @@ class DefaultsTest(parameterized.TestCase):
     def test_every_default_fits_its_chip(self):
         rng = np.random.default_rng(0)
         for experts, m, p, q in np.exp2(rng.uniform(0, [9, 20, 14, 14], (200, 4))).astype(int).tolist():
-            problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m)
-            on_hopper = heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_90"])
-            self.assertIsNone(hopper_plan.fault(on_hopper), problem)
-            on_blackwell = blackwell_heuristics.for_weight_gradient(problem, SIMULATED_DEVICES["sm_100"])
-            self.assertIsNone(blackwell_plan.fault(on_blackwell), problem)
+            problem = described(p, q, BF16, (BF16, F32)[m % 2], experts, m, recipe=(None, "fp8")[p % 2])
+            for backend, arch in (("hopper", "sm_90"), ("blackwell", "sm_100")):
+                _, plan = choose(problem, SIMULATED_DEVICES[arch], backend, None)
+                split = plan.seen.split(plan.splits)
+                configs = plan.backend.gradient_configs(split, plan.device)
+                self.assertNotEmpty(configs)
+                for config in configs:
+                    self.assertIsNone(plan.backend.gradient_fault(split, config, plan.device), problem)

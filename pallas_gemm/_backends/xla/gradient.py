@@ -4,22 +4,40 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_gemm._backends.xla.row_blocks import dot, fold_blocks, height_for
+from pallas_gemm._backends import refusal
+from pallas_gemm._backends.xla.row_blocks import HEIGHTS, dot, fold_blocks, height_for
 from pallas_gemm._core import Device, Groups, WeightGradient, grouping
+from pallas_gemm.configs import XlaConfig
 
 type _Carry = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
+def _of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array, device: Device) -> jax.Array:
     """The experts take equal shares of the rows in turn."""
     left, right = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
     return dot("emp,emq->epq", left, right, problem.precision, device).astype(problem.out_dtype)
 
 
+def gradient_configs(problem: WeightGradient, device: Device) -> list[XlaConfig]:
+    heights = [height_for(problem.m, problem.groups), *(() if problem.is_dense else reversed(HEIGHTS))]
+    return [XlaConfig(tile_m=rows) for rows in dict.fromkeys(heights)]
+
+
+def gradient_fault(problem: WeightGradient, config: XlaConfig, device: Device) -> str | None:
+    return None if type(config.tile_m) is int and config.tile_m > 0 else refusal(config, "tile_m", "a positive integer")
+
+
 def weight_gradient(
-    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
+    problem: WeightGradient,
+    left: jax.Array,
+    right: jax.Array,
+    groups: Groups,
+    device: Device,
+    config: XlaConfig | None = None,
 ) -> jax.Array:
-    height = min(height_for(problem.m, problem.groups), problem.m)
+    if problem.is_dense:
+        return _of_equal_groups(problem, left, right, device)
+    height = min((config or gradient_configs(problem, device)[0]).tile_m, problem.m)
     offsets, experts = grouping.resolve(groups, problem.m, problem.experts)
     # With an expert's groups side by side, only one expert's sums are ever held in float32.
     order = jnp.argsort(experts, stable=True)

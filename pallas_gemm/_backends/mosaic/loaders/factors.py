@@ -1,26 +1,29 @@
 """The loader of a weight gradient's factors, whose stages are rows of one expert."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic.loaders import factor_blocks
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH, Cursor, Spans
-from pallas_gemm._core import Arrays, Device, Groups, Ref, Scalar, Tile, ceil_div
+from pallas_gemm._core import Arrays, Device, Groups, Ref, Scalar, Tile, WeightGradient, ceil_div
 
 BOX_COLUMNS = 64
 # On Blackwell a tensor map that overlaps itself can fault if its array is smaller (NVIDIA's notes on driver 595.71.05).
 _SMALLEST_OVERLAPPED_BYTES = 128 * 1024
 
 
-def as_arrays(left: jax.Array, right: jax.Array, groups: Groups, experts: int, device: Device) -> Arrays:
+def as_arrays(problem: WeightGradient, left: Any, right: Any, groups: Groups, device: Device) -> Arrays:
     """The inputs of `WeightGradient.as_product`. Spans take the place of groups, since these run along K."""
-    spans = Spans.of(groups, len(left), experts)
+    if problem.format is not None:
+        return factor_blocks.as_arrays(problem, left, right, groups)
+    spans = Spans.of(groups, problem.m, problem.experts)
 
     def prepared(factor: jax.Array) -> jax.Array:
         factor = operands.aligned(factor)

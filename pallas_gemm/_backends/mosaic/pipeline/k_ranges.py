@@ -11,6 +11,7 @@ from pallas_gemm._backends.mosaic.ops.lanes import current_lanes
 from pallas_gemm._backends.mosaic.ops.launch import cta_rank, plain_loop
 from pallas_gemm._core import Groups, Ref, Scalar, Tile, ceil_div
 from pallas_gemm._core.spans import by_expert
+from pallas_gemm._core.weight_gradient import BLOCK_ROWS
 
 DEPTH = 64  # Rows in a stage. Each span starts a new stage.
 SLICE = 16  # Rows in an instruction.
@@ -94,4 +95,35 @@ class ExpertRows(NamedTuple):
         return plain_loop(tile.steps, step, (self._cursor(tile.first_step), carry))[1]
 
 
-type KRanges = EqualSteps | ExpertRows
+class BlockRanges(NamedTuple):
+    """Each expert's blocks of FP8 factors. An expert without rows has the last block, which is all zeros."""
+
+    first: jax.Array
+    counts: jax.Array
+
+    @classmethod
+    def of(cls, groups: Groups, m: int, experts: int) -> Self:
+        """An expert has at most one group with rows, which are whole blocks."""
+        ends, rows, bounds = by_expert(groups, m, experts)
+        if bounds is not None:
+            ends, rows = ends[bounds[:-1]], jnp.where(jnp.diff(bounds) > 0, rows[bounds[:-1]], 0)
+        return cls(jnp.where(rows > 0, ends - rows, m - 1) // BLOCK_ROWS, jnp.maximum(rows // BLOCK_ROWS, 1))
+
+
+class ExpertBlocks(NamedTuple):
+    """A tile's steps are its expert's blocks."""
+
+    ranges: BlockRanges
+
+    def of(self, tile: Tile) -> Tile:
+        first, count = (_entry(table, tile.expert) for table in self.ranges)
+        return tile._replace(first_step=first, steps=count)
+
+    def steps_before(self, tiles: jax.Array, counted: jax.Array) -> jax.Array:
+        return counted
+
+    def walk[C](self, tile: Tile, visit: Callable[[jax.Array, Scalar, C], C], carry: C) -> C:
+        return plain_loop(tile.steps, lambda index, carry: visit(index, tile.step(index), carry), carry)
+
+
+type KRanges = EqualSteps | ExpertRows | ExpertBlocks

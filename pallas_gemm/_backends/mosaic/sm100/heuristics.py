@@ -8,11 +8,9 @@ import functools
 import itertools
 
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
-from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH
 from pallas_gemm._backends.mosaic.sm100.mainloops import mainloop_for
-from pallas_gemm._backends.mosaic.sm100.mainloops.gradient import GradientMainloop
 from pallas_gemm._backends.mosaic.sm100.plan import Plan, fault
-from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div, round_up
+from pallas_gemm._core import Device, Problem, ceil_div, round_up
 from pallas_gemm.configs import BlackwellConfig
 
 # These rates are assumed, for one multiprocessor in one cycle.
@@ -77,13 +75,3 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
 def default_config(problem: Problem, device: Device) -> BlackwellConfig:
     """If the results leave room for no tile, dispatch finds the fault of the config that it gets."""
     return next(iter(candidate_configs(problem, device)), BlackwellConfig())
-
-
-def for_weight_gradient(problem: WeightGradient, device: Device) -> GradientMainloop:
-    """Takes the largest tile that the result fills and that leaves no multiprocessor idle."""
-    for tile_m, tile_n in ((256, 256), (128, 256), (256, 128), (128, 128), (128, 64)):
-        ctas = problem.experts * ceil_div(problem.p, tile_m) * ceil_div(problem.q, tile_n) * (tile_m // LANES)
-        if problem.p > tile_m - LANES and 2 * problem.q > tile_n and ctas >= device.cores:
-            break
-    config = BlackwellConfig(tile_m=tile_m, tile_n=tile_n, tile_k=DEPTH, pair=tile_m > LANES, swap=False)
-    return GradientMainloop(problem.as_product, config)

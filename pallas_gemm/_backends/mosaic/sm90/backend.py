@@ -65,11 +65,21 @@ def why_no_weight_gradient(problem: WeightGradient, device: Device) -> str | Non
     return _why_not_here(device) or operands.why_not_transposed(problem)
 
 
-def weight_gradient(
-    problem: WeightGradient, left: jax.Array, right: jax.Array, groups: Groups, device: Device
-) -> jax.Array:
-    from pallas_gemm._backends.mosaic.loaders import factors
-    from pallas_gemm._backends.mosaic.sm90 import heuristics, kernel
+def gradient_configs(problem: WeightGradient, device: Device) -> list[HopperConfig]:
+    from pallas_gemm._backends.mosaic.sm90 import gradient
 
-    arrays = factors.as_arrays(left, right, groups, problem.experts, device)
-    return kernel.run(heuristics.for_weight_gradient(problem, device), arrays, device)[0]
+    return gradient.configs(problem, device)
+
+
+def gradient_fault(problem: WeightGradient, config: HopperConfig, device: Device) -> str | None:
+    from pallas_gemm._backends.mosaic.sm90 import gradient
+
+    return gradient.fault(problem, config)
+
+
+def weight_gradient(
+    problem: WeightGradient, left: Any, right: Any, groups: Groups, device: Device, config: HopperConfig | None = None
+) -> jax.Array:
+    from pallas_gemm._backends.mosaic.sm90 import gradient
+
+    return gradient.run(problem, left, right, groups, config or gradient.configs(problem, device)[0], device)

@@ -74,14 +74,13 @@ class Consumer:
 
     def _work(self, tile: Tile, progress: Progress) -> Work:
         cta, scratch, mma_tiles = self.cta, self.cta.scratch, self.cta.plan.mainloop.mma_tiles
-        (w, x), turn, scales = scratch.operands, cta.turn(progress.tiles), None
+        (w, x, *others), turn, scales = scratch.operands, cta.turn(progress.tiles), None
         if cta.plan.scale_loader and scratch.scales:
             first_tile = cta.first_column(self.index, mma_tiles)
             scales = ScaleReader(cta.plan.scale_loader, scratch.scales, progress.tiles, turn, first_tile, mma_tiles)
         first_w_row = cta.first_column(self.index, mma_tiles * COLUMNS)
-        return Work(
-            cta.refs, tile, w, x, first_w_row, scratch.stages, cta.position(progress), turn, scales, scratch.twins
-        )
+        ring, position = scratch.stages, cta.position(progress)
+        return Work(cta.refs, tile, w, x, first_w_row, ring, position, turn, scales, scratch.twins, others)
 
     def _store(self, write: Callable[[Scalar], None], counts: _Counts) -> None:
         """`write` takes the position of the tile's first fragment."""

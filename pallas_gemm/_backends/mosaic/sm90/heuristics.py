@@ -9,9 +9,8 @@ from typing import NamedTuple
 from pallas_gemm._backends.mosaic.sm90 import cost_model, transposed
 from pallas_gemm._backends.mosaic.sm90.mainloops import mainloop_for
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
-from pallas_gemm._backends.mosaic.sm90.mainloops.gradient import GradientMainloop
 from pallas_gemm._backends.mosaic.sm90.plan import Plan, fault
-from pallas_gemm._core import Device, Problem, WeightGradient, round_up
+from pallas_gemm._core import Device, Problem, round_up
 from pallas_gemm.configs import HopperConfig
 
 _SPLITS = (2, 3, 4, 6, 8)
@@ -123,9 +122,3 @@ def with_paced_stores(problem: Problem, config: HopperConfig, device: Device) ->
     shallower = mainloop_for(problem)(problem, dataclasses.replace(config, stages=3))
     is_long = cost_model.waves(shallower, device) > 2
     return shallower.config if is_long and Plan.of(shallower, device).paces_stores else config
-
-
-def for_weight_gradient(problem: WeightGradient, device: Device) -> Mainloop:
-    product = problem.as_product
-    mainloops = [GradientMainloop(product, shape) for shape in GradientMainloop.shapes(product)]
-    return min(mainloops, key=lambda each: cost_model.nanoseconds(each, 1, device))

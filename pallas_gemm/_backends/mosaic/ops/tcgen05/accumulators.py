@@ -39,13 +39,16 @@ def zeros(layout: Layout, rows: int) -> Fragment:
     return with_ints(lambda: layout.fragment([ptx.constant(ir.F32Type.get(), 0.0)] * count), results=layout.shape(rows))
 
 
-def row_scales(layout: Layout, rows: int, strips: Ref, strip: Scalar, first: Scalar) -> Fragment:
-    """Gives each row of a fragment its float32 of `strips[strip, first:]`."""
+def row_scales(
+    layout: Layout, rows: int, strips: Ref, strip: Scalar, first: Scalar, by_column: bool = False
+) -> Fragment:
+    """Gives each row of a fragment, or else each column, its float32 of `strips[strip, first:]`."""
+    axis = 0 if by_column else 1
     if interpreting():
-        return strips[strip, pl.ds(first, rows)][None]
+        return jnp.expand_dims(strips[strip, pl.ds(first, (layout.columns, rows)[axis])], 1 - axis)
 
     def emit(base: Int, first: Int) -> Lowered:
-        own, of_registers = base + (first + layout.origin()[1]) * 4, [row for _, row in layout.places(rows)]
+        own, of_registers = base + (first + layout.origin()[axis]) * 4, [at[axis] for at in layout.places(rows)]
         loaded = {row: Int(ptx.ld_shared(own + 4 * row, 32)).as_float() for row in sorted(set(of_registers))}
         return layout.fragment([loaded[row] for row in of_registers])
 

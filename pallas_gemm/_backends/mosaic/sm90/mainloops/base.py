@@ -42,6 +42,7 @@ class Work(NamedTuple):
     turn: Scalar
     scales: ScaleReader | None
     twins: list[Ref]  # They come from `Mainloop.scratch`.
+    others: list[Ref]  # The buffers of any further loaders.
 
 
 class Stage(NamedTuple):
@@ -166,8 +167,8 @@ class Mainloop[C](abc.ABC):
         return round_up(self.schedule.heights[-1], self.row_multiple)
 
     @property
-    def loaders(self) -> tuple[Loader[Any], Loader[Any]]:
-        """Those of `w` and of `x`."""
+    def loaders(self) -> tuple[Loader[Any], ...]:
+        """Those of `w` and of `x` come first."""
         dtype = self.problem.w_dtype
         stage = tma.Rows(self.config.tile_n, self.w_row_bytes // dtype.itemsize, dtype)
         return WeightLoader(self.schedule, stage), RowLoader(self.schedule, self.x_dtype, self.x_boxes)
