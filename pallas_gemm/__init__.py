@@ -1,6 +1,6 @@
 """Grouped, skinny and block-scaled GEMM kernels for JAX, written in Pallas."""
 
-from pallas_gemm import configs, testing
+from pallas_gemm import configs, lax, testing
 from pallas_gemm._api.explain import explain
 from pallas_gemm._api.products import grouped_matmul, matmul
 from pallas_gemm._api.quantize import dequantize, prepare, quantize
@@ -22,6 +22,7 @@ __all__ = [
     "dequantize",
     "explain",
     "grouped_matmul",
+    "lax",
     "load_weight",
     "matmul",
     "moe",

@@ -1,4 +1,4 @@
-"""What the tests on 8 simulated devices share. They exist only in the process that test_sharding.py starts."""
+"""What the tests on 8 simulated devices share. Those need a process of their own."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType
 
-HAS_DEVICES = jax.default_backend() == "cpu" and jax.device_count() == 8
+HAS_DEVICES = (jax.config.jax_platforms, jax.config.jax_num_cpu_devices) == ("cpu", 8)
 AXIS_TYPES = {
     "auto": (AxisType.Auto,) * 2,
     "explicit": (AxisType.Explicit,) * 2,

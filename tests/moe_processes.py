@@ -1,6 +1,7 @@
 """Checks of sharded MoE blocks that need processes of their own: `python -m tests.moe_processes NAME [ARGUMENTS]`."""
 
 import functools
+import pathlib
 import re
 import sys
 from unittest import mock
@@ -13,6 +14,7 @@ from jax.sharding import AxisType
 
 import pallas_gemm as pg
 from pallas_gemm._checkpoint.tensors import Tensor
+from tests.eight_devices import collectives
 from tests.moe_oracle import assert_near, by_loops, densely, inputs, pulled_back
 
 _AUTO, _EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -88,8 +90,25 @@ def quantized(kind):
         assert_near(with_gradient(by_expert, x, jax.device_put(layer, specs), adapters), expected)
 
 
-def one_of_two(folder, address, rank):
-    """Loads half of the experts from `folder`, and prints the tensors that it read."""
+def all_to_all(kind):
+    """The manual's example of expert parallelism, with tokens and experts on all devices."""
+    manual = (pathlib.Path(__file__).parents[1] / "docs/transformations.md").read_text()
+    [example] = (block for block in re.findall(r"```python\n(.*?)```", manual, re.S) if "all_to_all" in block)
+    exec(example, names := {"jax": jax, "jnp": jnp, "pg": pg})
+    args = inputs((16,), experts=8)
+    expected = jax.device_get(jax.jit(functools.partial(pulled_back, densely))(args))
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("experts",), _KINDS[kind][:1])):
+        args = jax.device_put(args, P("experts"))
+        compiled = jax.jit(functools.partial(pulled_back, names["expert_parallel"])).lower(args).compile()
+        actual = compiled(args)
+    assert {name for name, _ in collectives(compiled)} == {"all-to-all"}
+    for array, whole in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        shards = array.addressable_shards
+        assert {len(shard.data) for shard in shards} == {len(whole) // jax.device_count()}
+        assert_near(np.stack([shard.data for shard in shards]), np.stack([whole[shard.index] for shard in shards]))
+
+
+def _join(address, rank):
     jax.distributed.initialize(
         address,
         num_processes=2,
@@ -98,6 +117,18 @@ def one_of_two(folder, address, rank):
         cluster_detection_method="deactivate",
         initialization_timeout=120,
     )
+
+
+def all_to_all_of_two(address, rank):
+    _join(address, rank)
+    all_to_all("explicit")
+    print("devices", jax.local_device_count(), "of", jax.device_count())
+    jax.distributed.shutdown()
+
+
+def one_of_two(folder, address, rank):
+    """Loads half of the experts from `folder`, and prints the tensors that it read."""
+    _join(address, rank)
     mesh = jax.make_mesh((2,), ("experts",))
     by_expert = jax.NamedSharding(mesh, P("experts"))
     with mock.patch.object(Tensor, "_fill", autospec=True, side_effect=Tensor._fill) as fill:
@@ -114,5 +145,5 @@ def one_of_two(folder, address, rank):
 
 
 if __name__ == "__main__":
-    checks = tokens, tokens_and_width, experts, quantized, one_of_two
+    checks = tokens, tokens_and_width, experts, quantized, all_to_all, all_to_all_of_two, one_of_two
     {check.__name__: check for check in checks}[sys.argv[1]](*sys.argv[2:])

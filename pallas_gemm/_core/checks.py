@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_gemm._formats import qarray
 
-_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)))
+FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _FLOAT_NAMES = "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"
 
 
@@ -42,7 +42,7 @@ def array(name: str, value: Any) -> Any:
 def matrix_operand(name: str, value: Any) -> Any:
     if isinstance(value, qarray.QArray):
         qarray.check(name, value)
-    elif (value := array(name, value)).dtype not in _FLOATS:
+    elif (value := array(name, value)).dtype not in FLOATS:
         raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or a QArray")
     if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in value.shape):
         raise TypeError(f"{name}: got the symbolic shape {value.shape}, expected static sizes, which tiles follow")
@@ -105,7 +105,7 @@ def one_of_dtypes(name: str, requested: Any, allowed: Sequence[np.dtype], expect
 def out_dtype(requested: Any, x_dtype: np.dtype, w_dtype: np.dtype) -> np.dtype:
     if requested is None:
         return common_dtype(x_dtype, w_dtype)
-    return one_of_dtypes("out_dtype", requested, _FLOATS, _FLOAT_NAMES)
+    return one_of_dtypes("out_dtype", requested, FLOATS, _FLOAT_NAMES)
 
 
 def plane_splits(splits: Any, n: int) -> tuple[int, ...]:

@@ -179,16 +179,15 @@ def _w_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.
     planes = jnp.unstack(as_plain(arrays.x, dtype), axis=-2)
     pairs = zip(planes, _plane_parts(product, cotangent.astype(dtype), -1), strict=True)
     parts = [
-        _outer_sum(operation, Factors(*(pair[::-1] if product.transpose_rhs else pair), arrays.groups))
-        for pair in pairs
+        outer_sum(operation, Factors(*(pair[::-1] if product.transpose_rhs else pair), arrays.groups)) for pair in pairs
     ]
     return array_types.summed(jnp.concatenate(parts, axis=-2 if product.transpose_rhs else -1), w)
 
 
 def _outer_sum_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: OuterSum, tree: Any) -> Any:
-    result = _outer_sum(operation, jax.tree.unflatten(tree, primals))
+    result = outer_sum(operation, jax.tree.unflatten(tree, primals))
     terms = [
-        _outer_sum(operation, _with_leaves(tree, primals, {side: tangents[side]}))
+        outer_sum(operation, _with_leaves(tree, primals, {side: tangents[side]}))
         for side in (0, 1)
         if _changes(tangents[side])
     ]
@@ -206,4 +205,4 @@ def _outer_sum_transpose(of_results: Any, *leaves: Any, operation: OuterSum, tre
 
 
 multiply = define("pallas_gemm_product", _product_jvp, _product_transpose)
-_outer_sum = define("pallas_gemm_weight_gradient", _outer_sum_jvp, _outer_sum_transpose)
+outer_sum = define("pallas_gemm_weight_gradient", _outer_sum_jvp, _outer_sum_transpose)
