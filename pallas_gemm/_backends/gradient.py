@@ -31,7 +31,7 @@ class Plan:
             return f"config.splits: got {self.splits}, expected fewer, since {reason}"
         return None if self.config is None else self.backend.gradient_fault(split, self.config, self.device)
 
-    def run(self, left: jax.Array, right: jax.Array, groups: Groups) -> jax.Array:
+    def run(self, left: Any, right: Any, groups: Groups) -> jax.Array:
         if self.problem.recipe is None:
             return self._sums(left, right, groups)
         blocks = factor_blocks.Blocks.of(self.problem, groups)

@@ -14,7 +14,7 @@ from jax import lax
 from pallas_gemm._core.grouping import Groups
 from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._core.spans import by_expert, interval_of
-from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT, WeightGradient
+from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT, Gathered, WeightGradient, rows_of
 from pallas_gemm._formats import codec
 from pallas_gemm._formats.qarray import QArray, with_leaves
 
@@ -48,8 +48,8 @@ class Blocks(NamedTuple):
         """Those of the blocks' rows, one for each expert."""
         return Groups(None, self.bounds * BLOCK_ROWS, None, None)
 
-    def quantized(self, factor: jax.Array) -> QArray:
-        return encode(jnp.where(self.is_live[..., None], factor.at[self.rows].get(mode="clip"), 0).mT)
+    def quantized(self, factor: jax.Array | Gathered) -> QArray:
+        return encode(jnp.where(self.is_live[..., None], rows_of(factor, self.rows), 0).mT)
 
     def decoded(self, factor: QArray, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """Returns its rows, and `[experts, columns]` powers of two that were taken out for them to fit float16."""

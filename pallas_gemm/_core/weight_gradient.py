@@ -1,9 +1,10 @@
 """The gradient of the weights, in the one form that backends see."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._core.problem import Problem
@@ -11,6 +12,20 @@ from pallas_gemm._formats import FORMATS, Format
 
 FACTOR_FORMAT = FORMATS["fp8_1x128"]
 BLOCK_ROWS = FACTOR_FORMAT.k_unit
+
+
+class Gathered(NamedTuple):
+    """A factor whose row `i` is row `rows[i]` of `source`, clipped to its bounds."""
+
+    source: Any
+    rows: Any
+
+
+def rows_of(factor: jax.Array | Gathered, rows: jax.Array) -> jax.Array:
+    """They are clipped too."""
+    if isinstance(factor, Gathered):
+        factor, rows = factor.source, factor.rows.at[rows].get(mode="clip")
+    return jnp.take(factor, rows, axis=0, mode="clip")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +45,7 @@ class WeightGradient:
     out_dtype: np.dtype
     precision: Any
     is_dense: bool = False  # The experts take equal shares of the rows in turn.
+    gathers: tuple[bool, bool] = (False, False)  # Which of the two factors are `Gathered`.
     recipe: str | None = None  # With "fp8", the factors are yet to be quantized. No backend sees that.
     format: Format | None = None  # The factors have been quantized, as `factor_blocks` describes.
     decoded_to: np.dtype | None = None  # For `explain`: the type in which a recipe's values meet, if it is not FP8.
@@ -43,6 +59,7 @@ class WeightGradient:
     def quantized(self) -> Self:
         """What the recipe makes of it."""
         in_blocks = dataclasses.replace(self, m=self.blocks * BLOCK_ROWS, groups=self.experts, is_dense=False)
+        in_blocks = dataclasses.replace(in_blocks, gathers=(False, False))
         dtype = FACTOR_FORMAT.values_dtype
         return dataclasses.replace(in_blocks, dtype=dtype, precision=None, recipe=None, format=FACTOR_FORMAT)
 
@@ -82,4 +99,5 @@ class WeightGradient:
     def __str__(self) -> str:
         types = (self.format or self.dtype).name + f" in {self.recipe}" * bool(self.recipe)
         types += "" if self.decoded_to is None else f", multiplied as {self.decoded_to.name}"
+        types += ", gathered" * any(self.gathers)
         return f"weight gradient E={self.experts} M={self.m} P={self.p} Q={self.q} {types}"

@@ -14,6 +14,7 @@ from pallas_gemm._dispatch.jax_changes import why_set_aside
 from pallas_gemm.configs import GradientConfig
 
 BY_RULE = GradientConfig()
+_GATHERING = ("xla",)
 _TILE = 128, 256  # So much of a weight gradient keeps one multiprocessor busy.
 _LARGEST_EXPERT = 3  # It is taken to have so many times the mean rows.
 _FEWEST_ROWS = 512  # With fewer in a share, storing its sums takes the time.
@@ -128,6 +129,20 @@ def choose(
         reasons = {name: choice.rejected.get(name, f"tuning found {choice.backend!r} faster") for name in slower}
         return dataclasses.replace(choice, rejected=reasons or choice.rejected), plan
     return _untuned(problem, device, preferred, BY_RULE)
+
+
+def choose_gathering(
+    problem: WeightGradient, device: Device, preferred: str | None, config: GradientConfig | None
+) -> tuple[Choice, Plan] | None:
+    """What `choose` gives for copies of the factors, if that can do without the copies. A recipe always can."""
+    choice, plan = choose(dataclasses.replace(problem, gathers=(False, False)), device, preferred, config)
+    assert isinstance(plan, Plan)
+    if problem.recipe:
+        return choice, dataclasses.replace(plan, problem=problem)
+    if choice.backend not in _GATHERING or (choice.backend in NAMED_ONLY and choice.backend != preferred):
+        return None
+    plan = dataclasses.replace(plan, problem=problem, seen=problem)
+    return None if plan.fault() else (choice, plan)
 
 
 def candidate_configs(problem: WeightGradient, device: Device) -> dict[str, list[GradientConfig]]:

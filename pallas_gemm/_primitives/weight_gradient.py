@@ -89,6 +89,20 @@ class OuterSum(Contraction):
             result = split.total(partial, summed).astype(self.out_dtype)
         return result[0] if split.shared else result
 
+    def problem(self, left: Any, right: Any, groups: Groups, experts: int, is_dense: bool) -> WeightGradient:
+        return WeightGradient(
+            m=left.shape[0],
+            p=left.shape[1],
+            q=right.shape[1],
+            experts=experts,
+            groups=grouping.group_count(groups),
+            dtype=left.dtype,
+            out_dtype=self.out_dtype,
+            precision=self.precision,
+            is_dense=is_dense,
+            recipe=self.recipe,
+        )
+
     def run(self, arrays: Factors, launch: Launcher) -> jax.Array:
         shape, m = self.out_shape(arrays), arrays.left.shape[-2]
         folding = Folding(self._lead(arrays), shape[:-3])
@@ -99,18 +113,7 @@ class OuterSum(Contraction):
             groups = Groups(jnp.full(folding.own, folding.shared * m, jnp.int32), None, None, None)
         else:
             groups = folding.groups(arrays.groups, m, self.experts)
-        problem = WeightGradient(
-            m=len(left),
-            p=shape[-2],
-            q=shape[-1],
-            experts=folding.own * self.experts,
-            groups=grouping.group_count(groups),
-            dtype=left.dtype,
-            out_dtype=self.out_dtype,
-            precision=self.precision,
-            is_dense=is_dense,
-            recipe=self.recipe,
-        )
+        problem = self.problem(left, right, groups, folding.own * self.experts, is_dense)
         if problem.groups == 0:
             return jnp.zeros(shape, self.out_dtype)
         choice, plan = gradient_dispatch.choose(problem, self.device, self.backend, self.gradient_config)

@@ -1,5 +1,7 @@
 """The weight gradient in plain XLA: a loop over blocks of the routed rows, expert by expert."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,6 +9,7 @@ from jax import lax
 from pallas_gemm._backends import refusal
 from pallas_gemm._backends.xla.row_blocks import HEIGHTS, dot, fold_blocks, height_for
 from pallas_gemm._core import Device, Groups, WeightGradient, grouping
+from pallas_gemm._core.weight_gradient import Gathered, rows_of
 from pallas_gemm.configs import XlaConfig
 
 type _Carry = tuple[jax.Array, jax.Array, jax.Array]
@@ -16,6 +19,12 @@ def _of_equal_groups(problem: WeightGradient, left: jax.Array, right: jax.Array,
     """The experts take equal shares of the rows in turn."""
     left, right = (each.reshape(problem.experts, -1, each.shape[-1]) for each in (left, right))
     return dot("emp,emq->epq", left, right, problem.precision, device).astype(problem.out_dtype)
+
+
+def _block(factor: jax.Array | Gathered, first_row: jax.Array, height: int) -> jax.Array:
+    if isinstance(factor, Gathered):
+        return rows_of(factor, first_row + jnp.arange(height, dtype=jnp.int32))
+    return lax.dynamic_slice_in_dim(factor, first_row, height)
 
 
 def gradient_configs(problem: WeightGradient, device: Device) -> list[XlaConfig]:
@@ -29,8 +38,8 @@ def gradient_fault(problem: WeightGradient, config: XlaConfig, device: Device) -
 
 def weight_gradient(
     problem: WeightGradient,
-    left: jax.Array,
-    right: jax.Array,
+    left: Any,
+    right: Any,
     groups: Groups,
     device: Device,
     config: XlaConfig | None = None,
@@ -45,9 +54,7 @@ def weight_gradient(
 
     def add_block(expert: jax.Array, first_row: jax.Array, owned: jax.Array, carry: _Carry) -> _Carry:
         out, sums, previous = carry
-        own_left, own_right = (
-            jnp.where(owned[:, None], lax.dynamic_slice_in_dim(each, first_row, height), 0) for each in (left, right)
-        )
+        own_left, own_right = (jnp.where(owned[:, None], _block(each, first_row, height), 0) for each in (left, right))
         sums = jnp.where(expert == previous, sums, 0) + dot("mp,mq->pq", own_left, own_right, problem.precision, device)
         return lax.dynamic_update_index_in_dim(out, sums.astype(out.dtype), expert, 0), sums, expert
 
