@@ -5,9 +5,6 @@
 
 namespace pallas_gemm {
 
-#define PG_DEVICE __device__ __forceinline__
-#define PG_UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
-
 struct Run {
   Word at[kColumns];
 };

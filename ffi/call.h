@@ -1,5 +1,5 @@
-// The signature that both handlers share, and the checks that turn a call into a Product.
-// pallas_gemm/_backends/ffi/call.py is the other side.
+// The signature that all handlers share, and the checks that turn a call into a Product.
+// pallas_gemm/_backends/native/call.py is the other side.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +9,6 @@
 
 #include "epilogue.h"
 #include "xla/ffi/api/ffi.h"
-
-#define PG_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace pallas_gemm {
 
@@ -28,18 +26,25 @@ struct Attributes {
   int32_t k, experts, groups, size_cap;
   Gating gating;
   bool transpose_rhs, transpose_out;
+};
+
+struct FfiAttributes : Attributes {
   int32_t tile_m, tile_k, warps;
 };
 
 }  // namespace pallas_gemm
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(pallas_gemm::Gating);
-#define PG_MEMBER(name) ::xla::ffi::StructMember<decltype(pallas_gemm::Attributes::name)>(#name)
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(pallas_gemm::Attributes, PG_MEMBER(roles), PG_MEMBER(blocks),
-                                      PG_MEMBER(plane_splits), PG_MEMBER(code), PG_MEMBER(k), PG_MEMBER(experts),
-                                      PG_MEMBER(groups), PG_MEMBER(size_cap), PG_MEMBER(gating),
-                                      PG_MEMBER(transpose_rhs), PG_MEMBER(transpose_out), PG_MEMBER(tile_m),
-                                      PG_MEMBER(tile_k), PG_MEMBER(warps));
+
+#define PG_MEMBER(Struct, name) ::xla::ffi::StructMember<decltype(pallas_gemm::Struct::name)>(#name)
+#define PG_COMMON_MEMBERS                                                                             \
+  PG_MEMBER(Attributes, roles), PG_MEMBER(Attributes, blocks), PG_MEMBER(Attributes, plane_splits),   \
+      PG_MEMBER(Attributes, code), PG_MEMBER(Attributes, k), PG_MEMBER(Attributes, experts),          \
+      PG_MEMBER(Attributes, groups), PG_MEMBER(Attributes, size_cap), PG_MEMBER(Attributes, gating),  \
+      PG_MEMBER(Attributes, transpose_rhs), PG_MEMBER(Attributes, transpose_out)
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(pallas_gemm::FfiAttributes, PG_COMMON_MEMBERS, PG_MEMBER(FfiAttributes, tile_m),
+                                      PG_MEMBER(FfiAttributes, tile_k), PG_MEMBER(FfiAttributes, warps));
 
 namespace pallas_gemm {
 

@@ -93,7 +93,7 @@ ffi::Error run(const Call& call) {
   return ffi::Error::Success();
 }
 
-ffi::Error on_cpu(ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> out, Attributes attributes) {
+ffi::Error on_cpu(ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> out, FfiAttributes attributes) {
   return handle(arguments, *out, attributes, run);
 }
 
@@ -104,4 +104,4 @@ const char* pallas_gemm_fault() { return nullptr; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     pallas_gemm_product, pallas_gemm::on_cpu,
-    xla::ffi::Ffi::Bind().RemainingArgs().Ret<xla::ffi::AnyBuffer>().Attrs<pallas_gemm::Attributes>());
+    xla::ffi::Ffi::Bind().RemainingArgs().Ret<xla::ffi::AnyBuffer>().Attrs<pallas_gemm::FfiAttributes>());

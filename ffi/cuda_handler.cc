@@ -14,7 +14,7 @@ cudaError_t launch(const Product&, const Epilogue&, const TileLayout&, cudaStrea
 namespace {
 
 ffi::Error on_cuda(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> out,
-                   Attributes given) {
+                   FfiAttributes given) {
   return handle(arguments, *out, given, [&](const Call& call) {
     require(given.tile_m > 0 && given.tile_m <= kMaxTile && given.tile_k > 0 && given.tile_k <= kMaxTile &&
                 given.warps > 0 && given.warps <= kMaxWarps,
@@ -45,5 +45,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(pallas_gemm_product, pallas_gemm::on_cuda,
                                   .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
                                   .RemainingArgs()
                                   .Ret<xla::ffi::AnyBuffer>()
-                                  .Attrs<pallas_gemm::Attributes>(),
+                                  .Attrs<pallas_gemm::FfiAttributes>(),
                               {xla::ffi::Traits::kCmdBufferCompatible});

@@ -2,6 +2,8 @@
 // Each instruction sets `a = operation(a, b)`. pallas_gemm/_backends/ffi/assembler.py writes the code.
 #pragma once
 
+#include <math.h>
+
 #include "product.h"
 
 namespace pallas_gemm {

@@ -1,19 +1,28 @@
-// The element types, and their conversions. It uses no CUDA header, so that a plain C++ compiler can read it.
+// The element types, and their conversions. It uses no header of CUDA, ROCm or the C library, so that every
+// compiler can read it.
 #pragma once
 
-#include <math.h>
 #include <stdint.h>
-#include <string.h>
 
 #ifdef __CUDACC__
 #define PG_INLINE __host__ __device__ __forceinline__
 #define PG_OUTLINE inline __host__ __device__ __noinline__
+#define PG_DEVICE __device__ __forceinline__
+#elif defined(__HIP__)
+#define PG_INLINE inline __attribute__((device, always_inline))
+#define PG_DEVICE PG_INLINE
 #else
 #define PG_INLINE inline
 #define PG_OUTLINE inline
+#define PG_DEVICE inline
 #endif
 
+#define PG_UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+#define PG_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace pallas_gemm {
+
+constexpr float kNan = __builtin_nanf("");
 
 enum class Type : int32_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE5m2, kInteger32, kByte };
 
@@ -40,7 +49,7 @@ struct Word {
 #ifdef __CUDA_ARCH__
     bits = __float_as_uint(value);
 #else
-    memcpy(&bits, &value, 4);
+    __builtin_memcpy(&bits, &value, 4);
 #endif
   }
   PG_INLINE float f() const {
@@ -48,7 +57,7 @@ struct Word {
     return __uint_as_float(bits);
 #else
     float value;
-    memcpy(&value, &bits, 4);
+    __builtin_memcpy(&value, &bits, 4);
     return value;
 #endif
   }
@@ -72,14 +81,14 @@ PG_INLINE float from_float16(uint32_t bits) {
 
 // The narrower floats are float16 with their fields moved over, times a power of two.
 PG_INLINE float from_e4m3(uint32_t bits) {
-  return (bits & 0x7F) == 0x7F ? NAN : from_float16((bits & 0x80) << 8 | (bits & 0x7F) << 7) * 0x1p8f;
+  return (bits & 0x7F) == 0x7F ? kNan : from_float16((bits & 0x80) << 8 | (bits & 0x7F) << 7) * 0x1p8f;
 }
 
 PG_INLINE float from_e2m1(uint32_t bits) { return from_float16((bits & 8) << 12 | (bits & 7) << 9) * 0x1p14f; }
 
 // 2^-127 is subnormal, which XLA's CPU threads read as zero.
 PG_INLINE float times_e8m0(float value, uint32_t bits) {
-  return bits == 0xFF ? NAN : bits == 0 ? value * 0.5f * 0x1p-126f : value * Word(bits << 23).f();
+  return bits == 0xFF ? kNan : bits == 0 ? value * 0.5f * 0x1p-126f : value * Word(bits << 23).f();
 }
 
 PG_INLINE uint32_t to_bfloat16(float value) {
@@ -99,9 +108,9 @@ PG_INLINE uint32_t to_float16(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 #else
-  const uint32_t sign = Word(value).u() >> 16 & 0x8000, bits = Word(fabsf(value)).u();
+  const uint32_t sign = Word(value).u() >> 16 & 0x8000, bits = Word(value).u() & 0x7FFFFFFF;
   if (value != value) return 0x7FFF;
-  if (fabsf(value) < 0x1p-14f) return sign | static_cast<uint32_t>(rintf(fabsf(value) * 0x1p24f));
+  if (Word(bits).f() < 0x1p-14f) return sign | static_cast<uint32_t>(__builtin_rintf(Word(bits).f() * 0x1p24f));
   return sign | lesser<uint32_t>(((bits + 0xFFF + (bits >> 13 & 1)) >> 13) - (112 << 10), 0x7C00);
 #endif
 }

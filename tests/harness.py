@@ -29,6 +29,7 @@ def simulated_arch(backend):
         "hopper": ("sm_90", ON_HOPPER),
         "blackwell": ("sm_100", ON_BLACKWELL),
         "triton": ("gfx942", ON_GPU),
+        "hip": ("gfx942", ON_HOPPER or _CAPABILITY.startswith(("gfx942", "gfx950"))),
     }.get(backend, (None, True))
     return None if is_here else arch
 

@@ -48,7 +48,7 @@ class OtherMakersTest(parameterized.TestCase):
         with mock.patch.object(device, "describe", return_value=device.describe(stand_in)):
             entries = pg.explain(everything, *args)
         self.assertEqual({entry.backend for entry in entries}, {"xla"})
-        self.assertLen(entries[0].rejected, 6)
+        self.assertLen(entries[0].rejected, 7)
         for reason in entries[0].rejected.values():
             self.assertIn(f"the device is {arch}", reason)
 

@@ -16,15 +16,21 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm import _dispatch
-from pallas_gemm._backends.ffi import compilers, library
+from pallas_gemm._backends.ffi import build_for
+from pallas_gemm._backends.native import compilers, library, store
 from pallas_gemm._dispatch import tuning_cache
 from pallas_gemm.configs import FfiConfig
 from tests.harness import shaped
 
+CPU, HOPPER = build_for("cpu"), build_for("sm_90")
 _USER = """
 import numpy as np, pallas_gemm as pg
 print(pg.matmul(np.ones((1, 3), "float32"), np.ones((3, 2), "float32"), backend="ffi").tolist())
 """
+
+
+def obtain(build):
+    return store.obtain(build, library._opened)
 
 
 def halved(x, w):
@@ -36,8 +42,8 @@ class BuildTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enterContext(jax.default_device("cpu"))
-        self.assertIsInstance(library.load("cpu"), library.Library)
-        self.real = library.cache_folder() / library._file_name("cpu")
+        self.assertIsInstance(library.load(CPU, "cpu"), library.Library)
+        self.real = store.path_of(CPU)
         self.folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.cached = self.folder / "cache" / "ffi" / self.real.name
         self.enterContext(mock.patch.dict(os.environ, PALLAS_GEMM_CACHE_DIR=str(self.folder / "cache")))
@@ -93,17 +99,17 @@ class BuildTest(parameterized.TestCase):
 
     def test_build_that_gives_no_library(self):
         os.environ["CXX"] = self.script("cxx", "echo rubbish > $last")
-        self.assertIn("cannot be loaded", library.load("cpu"))
+        self.assertIn("cannot be loaded", library.load(CPU, "cpu"))
         self.assertFalse(self.cached.exists())
 
     def test_no_nvcc(self):
         os.environ["CUDACXX"] = str(self.folder / "absent")
-        self.assertRegex(library.load("sm_90"), "needs nvcc.*the extra `cuda`")
+        self.assertRegex(library.load(HOPPER, "cuda"), "needs nvcc.*the extra `cuda`")
 
     def test_next_nvcc_is_tried(self):
         paths = [self.script("old", "echo unsupported; exit 1"), self.script("new", f"cp {self.real} $last")]
         with mock.patch.object(compilers, "_nvcc_paths", return_value=list(map(pathlib.Path, paths))):
-            self.assertTrue(library._obtain("sm_90").pallas_gemm_operations())
+            self.assertTrue(obtain(HOPPER).pallas_gemm_operations())
         self.assertEqual(self.runs(), 2)
 
     def test_processes_that_start_together_build_once(self):
@@ -119,7 +125,7 @@ class BuildTest(parameterized.TestCase):
         self.cached.parent.mkdir(parents=True)
         shutil.copy(self.real, self.cached)
         os.environ["CXX"] = str(self.folder / "absent")
-        self.assertTrue(library._obtain("cpu").pallas_gemm_operations())
+        self.assertTrue(obtain(CPU).pallas_gemm_operations())
 
     @parameterized.parameters(
         lambda whole: b"",
@@ -133,21 +139,21 @@ class BuildTest(parameterized.TestCase):
         self.cached.write_bytes(damage(self.real.read_bytes()))
         self.use_quick_compiler()
         with mock.patch.object(library, "_opened", wraps=library._opened) as opened:
-            library._obtain("cpu")
+            obtain(CPU)
         self.assertNotIn(mock.call(self.cached), opened.call_args_list)
         self.assertEqual(self.cached.read_bytes(), self.real.read_bytes())
 
     def test_cache_that_cannot_be_written(self):
         (self.folder / "cache").write_text("a file in the folder's place")
         self.use_quick_compiler()
-        self.assertTrue(library._obtain("cpu").pallas_gemm_operations())
+        self.assertTrue(obtain(CPU).pallas_gemm_operations())
 
     def test_changed_source_gets_a_new_file(self):
         sources = pathlib.Path(shutil.copytree(compilers.SOURCES, self.folder / "sources"))
         with mock.patch.object(compilers, "SOURCES", sources):
-            self.assertEqual(library._file_name("cpu"), self.real.name)
+            self.assertEqual(store.path_of(CPU).name, self.real.name)
             (sources / "numbers.h").write_text("")
-            self.assertNotEqual(library._file_name("cpu"), self.real.name)
+            self.assertNotEqual(store.path_of(CPU).name, self.real.name)
 
 
 class HandlerTest(parameterized.TestCase):
@@ -162,7 +168,7 @@ class HandlerTest(parameterized.TestCase):
         given = {"roles": [0, 1], "blocks": [], "plane_splits": [], "code": [], "k": 3, "experts": 1, "groups": 0}
         given |= {"size_cap": 9, "gating": 0, "tile_m": 1, "tile_k": 1, "warps": 1, **changes}
         attributes = {name: (np.uint32 if name == "code" else np.int32)(value) for name, value in given.items()}
-        call = jax.ffi.ffi_call(library.load("cpu").target, shaped(1, 2, 5))
+        call = jax.ffi.ffi_call(library.load(CPU, "cpu").target, shaped(1, 2, 5))
         x, w = np.ones((2, 1, 3), "float32"), np.ones((1, 3, 5), "float32")
         with jax.default_device("cpu"), self.assertRaisesRegex((ValueError, jax.errors.JaxRuntimeError), message):
             call(x, w, transpose_rhs=False, transpose_out=False, **attributes).block_until_ready()
@@ -173,7 +179,7 @@ class CudaBuildTest(parameterized.TestCase):
     def test_builds_for_hopper_without_spills(self):
         with tempfile.TemporaryDirectory() as folder:
             built = pathlib.Path(folder, "sm_90.so")
-            command = [*compilers.commands("sm_90")[0], "--resource-usage", "-o", built]
+            command = [*compilers.commands(HOPPER)[0], "--resource-usage", "-o", built]
             report = subprocess.run(command, capture_output=True, text=True)
             self.assertEqual(report.returncode, 0, report.stderr)
             self.assertTrue(library._opened(built).pallas_gemm_product)

@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.ffi import library
+from pallas_gemm._backends.native import library
 from pallas_gemm.configs import FfiConfig
 from tests import oracle
 from tests.harness import BF16, F32, ProductTest, shaped

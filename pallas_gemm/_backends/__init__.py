@@ -8,6 +8,10 @@ import jax
 from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGradient
 
 
+class UnsupportedError(ValueError):
+    """The backend that was asked for cannot run this product on this device."""
+
+
 class Backend(Protocol):
     """A backend's module. It has `build` only if it is compiled on first use, and may lack what follows that."""
 
@@ -29,6 +33,9 @@ class Backend(Protocol):
 
     def build(self, device: Device) -> str | None:
         """Makes the backend ready, or says why it cannot be."""
+
+    def is_worth_tuning(self, problem: Problem, device: Device) -> bool:
+        """Whether tuning should spend the time of a build on it."""
 
     def why_not_extended(self, problem: Problem, device: Device) -> str | None:
         """Why it cannot gather these rows, write these results, or read these weights across their blocks."""

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Container
 from typing import Any, cast
 
-from pallas_gemm._backends import Backend, SlotsBackend
+from pallas_gemm._backends import Backend, SlotsBackend, UnsupportedError
 from pallas_gemm._core import Device, Problem, Slots
 from pallas_gemm._dispatch import jax_changes, tuning_cache
 from pallas_gemm.configs import Config
@@ -16,6 +16,7 @@ _MODULES = {
     "skinny": "pallas_gemm._backends.mosaic.skinny.backend",
     "hopper": "pallas_gemm._backends.mosaic.sm90.backend",
     "blackwell": "pallas_gemm._backends.mosaic.sm100.backend",
+    "hip": "pallas_gemm._backends.hip",
     "gluon": "pallas_gemm._backends.gluon",
     "triton": "pallas_gemm._backends.triton",
     "xla": "pallas_gemm._backends.xla",
@@ -23,10 +24,6 @@ _MODULES = {
 BACKENDS = tuple(_MODULES)
 # Their extended kernels have not run on their GPU, so only a call that names the backend gets those.
 NAMED_ONLY = frozenset({"hopper"})
-
-
-class UnsupportedError(ValueError):
-    """The backend that was asked for cannot run this product on this device."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +63,10 @@ def _backends_except(unable: Container[str]) -> list[str]:
 
 
 def tunable_backends(problem: Problem, device: Device) -> list[str]:
-    """A backend that must be built first is tuned only where it would be the default."""
-
     def is_tunable(name: str) -> bool:
         backend = load_backend(name)
-        return not ((hasattr(backend, "build") and backend.why_slow(problem, device)) or _why_unready(name, device))
+        is_wanted = not hasattr(backend, "build") or backend.is_worth_tuning(problem, device)
+        return is_wanted and not _why_unready(name, device)
 
     return list(filter(is_tunable, _backends_except(_unable_backends(problem, device))))
 

@@ -5,6 +5,7 @@ from pallas_gemm.configs._blackwell import BlackwellConfig
 from pallas_gemm.configs._ffi import FfiConfig
 from pallas_gemm.configs._gluon import GluonConfig
 from pallas_gemm.configs._gradient import GradientConfig
+from pallas_gemm.configs._hip import HipConfig
 from pallas_gemm.configs._hopper import HopperConfig
 from pallas_gemm.configs._skinny import SkinnyConfig
 from pallas_gemm.configs._triton import TritonConfig
@@ -16,6 +17,7 @@ __all__ = [
     "FfiConfig",
     "GluonConfig",
     "GradientConfig",
+    "HipConfig",
     "HopperConfig",
     "SkinnyConfig",
     "TritonConfig",

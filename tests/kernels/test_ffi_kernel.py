@@ -15,7 +15,8 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._backends.ffi import compilers, library
+from pallas_gemm._backends.ffi import build_for
+from pallas_gemm._backends.native import compilers, library
 from pallas_gemm.configs import FfiConfig
 from tests import oracle
 from tests.contract import test_dense, test_epilogue, test_grouped, test_quantized
@@ -28,12 +29,12 @@ from tests.oracle import wide
 def _emulator():
     source = pathlib.Path(__file__).with_name("ffi_emulator.cc")
     checks = ["-O0", "-fno-strict-aliasing", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    [[*command, _]] = compilers.commands("cpu")
+    [[*command, _]] = compilers.commands(build_for("cpu"))
     with tempfile.TemporaryDirectory() as folder:
         built = pathlib.Path(folder, "emulator.so")
         subprocess.run([*command, *checks, f"-I{compilers.SOURCES}", source, "-o", built], check=True)
         opened = library._opened(built)
-    return library._registered("emulator", opened, on_gpu=False), opened.count_strip_launches
+    return library._registered("emulator", opened, "cpu"), opened.count_strip_launches
 
 
 def _lora(acc, scale, base):

@@ -1,35 +1,36 @@
 """The "ffi" backend, as dispatch sees it. Nothing is built until a product is about to be given to it."""
 
+import dataclasses
 import os
 
 import jax
 from jax import lax
 
-from pallas_gemm._backends.ffi import call, library
 from pallas_gemm._backends.ffi.assembler import assemble
 from pallas_gemm._backends.ffi.crossover import why_slow
 from pallas_gemm._backends.ffi.tiling import candidate_configs, config_fault, default_config
+from pallas_gemm._backends.native import call, compilers, library
 from pallas_gemm._backends.operands import FLOATS, why_no_decoder, why_too_long
 from pallas_gemm._core import Arrays, Device, Problem
-from pallas_gemm._core.device import current_device, simulated_arch
 from pallas_gemm.configs import FfiConfig
 
-__all__ = ["build", "candidate_configs", "config_fault", "default_config", "run", "why_not", "why_slow"]
+__all__ = [
+    "build",
+    "candidate_configs",
+    "config_fault",
+    "default_config",
+    "is_worth_tuning",
+    "run",
+    "why_not",
+    "why_slow",
+]
 
 # The limits of ffi/product.h and ffi/epilogue.h.
 _MOST = {"planes": 64, "epilogue operands": 16, "epilogue instructions": 256, "epilogue values alive at once": 11}
 
 
-def _real(device: Device) -> Device:
-    """There is no interpreter for CUDA C++, so a simulation uses the handler of the device that is there."""
-    if not device.simulated:
-        return device
-    with simulated_arch(None):
-        return current_device()
-
-
 def why_not(problem: Problem, device: Device) -> str | None:
-    for each in (device, _real(device)):
+    for each in (device, library.host_of(device)):
         if each.platform != "cpu" and each.capability < 70:
             return f"it needs a CPU or an NVIDIA GPU from SM70 on, and the device is {each.arch}"
     if os.name != "posix":
@@ -50,12 +51,29 @@ def why_not(problem: Problem, device: Device) -> str | None:
     return None
 
 
+def is_worth_tuning(problem: Problem, device: Device) -> bool:
+    return why_slow(problem, device) is None
+
+
+def build_for(arch: str) -> compilers.Build:
+    if arch == "cpu":
+        return compilers.for_cpu("cpu.so", "cpu_handler.cc")
+    code = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
+    flags = ("-std=c++17", "-shared", f"-Xcompiler={','.join(compilers.HOST_FLAGS)}", code)
+    return compilers.Build(f"{arch}.so", arch, ("cuda_handler.cc", "kernels.cu"), flags)
+
+
+def _library(device: Device) -> library.Library | str:
+    """There is no interpreter for CUDA C++, so a simulation uses the handler of the device that is there."""
+    real = library.host_of(device)
+    return library.load(build_for(real.arch), real.platform)
+
+
 def build(device: Device) -> str | None:
-    outcome = library.load(_real(device).arch)
-    return outcome if isinstance(outcome, str) else None
+    return outcome if isinstance(outcome := _library(device), str) else None
 
 
 def run(problem: Problem, arrays: Arrays, config: FfiConfig, device: Device) -> jax.Array:
-    loaded = library.load(_real(device).arch)
+    loaded = _library(device)
     assert isinstance(loaded, library.Library)
-    return call.product(loaded, problem, arrays, config)
+    return call.product(loaded, problem, arrays, assemble(problem).instructions, **dataclasses.asdict(config))

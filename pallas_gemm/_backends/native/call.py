@@ -1,20 +1,17 @@
-"""Passes a product to the handler. ffi/call.h is the other side."""
+"""Passes a product to a handler. ffi/call.h is the other side."""
 
-import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._backends.ffi.assembler import assemble
-from pallas_gemm._backends.ffi.library import Library
+from pallas_gemm._backends.native.library import Library
 from pallas_gemm._backends.operands import as_float
 from pallas_gemm._core import Arrays, Problem, grouping
 from pallas_gemm._formats import Format
-from pallas_gemm.configs import FfiConfig
 
 _GATINGS = (None, "halves", "interleaved")
 
@@ -43,11 +40,14 @@ def _arguments(problem: Problem, arrays: Arrays) -> Iterator[tuple[Role, Any]]:
         yield from ((Role.IDS, groups.expert_ids), (Role.ACTIVE, groups.num_active))
 
 
-def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfig) -> jax.Array:
+def product(
+    library: Library, problem: Problem, arrays: Arrays, epilogue: Iterable[tuple[str, int, int]], **own: int | bytes
+) -> jax.Array:
+    """`own` holds the attributes that only this handler has."""
     roles, arguments = zip(*(pair for pair in _arguments(problem, arrays) if pair[1] is not None), strict=True)
     formats = filter(None, [problem.x_format, *[problem.w_format] * len(arrays.w)])
     blocks = [size.bit_length() - 1 for format in formats for size in (format.block_rows, format.k_unit)]
-    code = [(library.operations.index(name), *rest) for name, *rest in assemble(problem).instructions]
+    code = [(library.operations.index(name), *rest) for name, *rest in epilogue]
     integers = {"roles": roles, "blocks": blocks, "k": problem.k, "experts": problem.experts}
     integers |= {"groups": problem.groups or 0, "size_cap": grouping.size_cap(problem.m)}
     integers |= {"plane_splits": problem.plane_splits, "gating": _GATINGS.index(problem.gating)}
@@ -56,5 +56,5 @@ def product(library: Library, problem: Problem, arrays: Arrays, config: FfiConfi
         code=np.array(code, np.uint32).reshape(-1),
         transpose_rhs=problem.transpose_rhs,
         transpose_out=problem.transpose_out,
-        **{name: np.int32(value) for name, value in (integers | dataclasses.asdict(config)).items()},
+        **{name: value if isinstance(value, bytes) else np.int32(value) for name, value in (integers | own).items()},
     )
