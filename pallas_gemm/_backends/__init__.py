@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import jax
 
 from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGradient
+from pallas_gemm._core.factor_blocks import Blocks
+from pallas_gemm._formats.qarray import QArray
 
 
 class UnsupportedError(ValueError):
@@ -49,6 +51,9 @@ class Backend(Protocol):
         """Its default for the gradient of the weights, and then the other configs worth timing."""
 
     def gradient_fault(self, problem: WeightGradient, config: Any, device: Device) -> str | None: ...
+
+    def quantized_factor(self, blocks: Blocks, factor: Any, device: Device) -> QArray:
+        """`blocks.quantized(factor)`, for a backend that takes factors in FP8."""
 
     def weight_gradient(
         self, problem: WeightGradient, left: Any, right: Any, groups: Groups, device: Device, config: Any = None

@@ -35,10 +35,10 @@ class Plan:
         if self.problem.recipe is None:
             return self._sums(left, right, groups)
         blocks = factor_blocks.Blocks.of(self.problem, groups)
-        factors = blocks.quantized(left), blocks.quantized(right)
         if self.seen.format is not None:
-            return self._sums(*factors, blocks.groups)
-        (left, left_units), (right, right_units) = (blocks.decoded(each, self.seen.dtype) for each in factors)
+            left, right = (self.backend.quantized_factor(blocks, each, self.device) for each in (left, right))
+            return self._sums(left, right, blocks.groups)
+        (left, left_units), (right, right_units) = (blocks.rounded(each, self.seen.dtype) for each in (left, right))
         sums = self._sums(left, right, blocks.groups)
         return factor_blocks.rescaled(sums, left_units, right_units).astype(self.problem.out_dtype)
 

@@ -4,7 +4,7 @@ Blocks restart with each group, so that no scale depends on another group's rows
 `[blocks, columns, 128]`, with each expert's blocks side by side: FP8 tensor cores read only along the sum.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pallas_gemm._core.schedule import ceil_div
 from pallas_gemm._core.spans import by_expert, interval_of
 from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT, Gathered, WeightGradient, rows_of
 from pallas_gemm._formats import codec
-from pallas_gemm._formats.qarray import QArray, with_leaves
+from pallas_gemm._formats.qarray import QArray
 
 _EXPONENT = 0x7F800000
 _HEADROOM = 64  # 448 times a scale below twice this stays within float16.
@@ -48,20 +48,34 @@ class Blocks(NamedTuple):
         """Those of the blocks' rows, one for each expert."""
         return Groups(None, self.bounds * BLOCK_ROWS, None, None)
 
-    def quantized(self, factor: jax.Array | Gathered) -> QArray:
-        return encode(jnp.where(self.is_live[..., None], rows_of(factor, self.rows), 0).mT)
+    def in_source(self, factor: jax.Array | Gathered) -> tuple[jax.Array, jax.Array]:
+        """The array that holds a factor, and the rows of it that each block has, or -1."""
+        source, rows = factor, self.rows
+        if isinstance(factor, Gathered):
+            source, rows = factor.source, jnp.clip(rows_of(factor.rows, rows), 0, len(factor.source) - 1)
+        return cast(jax.Array, source), jnp.where(self.is_live, rows, -1)
 
-    def decoded(self, factor: QArray, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        """Returns its rows, and `[experts, columns]` powers of two that were taken out for them to fit float16."""
+    def _of(self, factor: jax.Array | Gathered) -> jax.Array:
+        return jnp.where(self.is_live[..., None], rows_of(factor, self.rows), 0)
+
+    def quantized(self, factor: jax.Array | Gathered) -> QArray:
+        return encode(self._of(factor).mT)
+
+    def rounded(self, factor: jax.Array | Gathered, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """Returns what `quantized` holds as plain rows, and `[experts, columns]` powers of two.
+
+        Those have been taken out of the rows, so that they fit float16.
+        """
+        values, scales = codec.rounded_to_fp8(self._of(factor), 1, FACTOR_FORMAT)
         expert = interval_of(jnp.arange(len(self.rows), dtype=jnp.int32), self.bounds[1:])
-        exponents = lax.bitcast_convert_type(factor.scales, jnp.int32) & _EXPONENT
+        exponents = lax.bitcast_convert_type(scales, jnp.int32) & _EXPONENT
         largest = jax.ops.segment_max(exponents, expert, len(self.bounds) - 1, indices_are_sorted=True)
         largest = jnp.maximum(largest, 0)  # An expert without blocks has the least integer.
         units = lax.bitcast_convert_type(largest, jnp.float32)
-        rows = codec.decode(with_leaves(factor, scales=factor.scales / units[expert] * _HEADROOM), dtype)
-        return rows.mT.reshape(-1, factor.shape[1]), units[..., 0]
+        rows = values * (scales / units[expert] * _HEADROOM)
+        return rows.astype(dtype).reshape(-1, rows.shape[-1]), units[:, 0]
 
 
 def rescaled(sums: jax.Array, left_units: jax.Array, right_units: jax.Array) -> jax.Array:
-    """Puts back what `Blocks.decoded` took out of the two factors."""
+    """Puts back what `Blocks.rounded` took out of the two factors."""
     return sums.astype(jnp.float32) / _HEADROOM**2 * (left_units[:, :, None] * right_units[:, None, :])

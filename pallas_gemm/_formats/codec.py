@@ -62,6 +62,16 @@ def encode(
     return QArray(values, scales.squeeze(_inner_axes(format)), format.name, global_scale)
 
 
+def rounded_to_fp8(array: jax.Array, axis: int, format: Format) -> tuple[jax.Array, jax.Array]:
+    """The values and scales of `encode`, for blocks along `axis`. As float32, XLA need not store the values."""
+    array = array.astype(jnp.float32)
+    scales = float_scale(_amax(array, (axis,)), format, format.default_rounding)
+    scaled = jnp.clip(_divide(array, scales), -FP8.largest, FP8.largest)
+    is_subnormal = jnp.abs(scaled) < 8 * SMALLEST_E4M3
+    subnormal = jnp.round(scaled / SMALLEST_E4M3) * SMALLEST_E4M3
+    return jnp.where(is_subnormal, subnormal, lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=3)), scales
+
+
 def from_scales_of_rows(array: jax.Array, scales: jax.Array, format: Format) -> QArray:
     """`encode` for FP8 with float scales, given those of `format.by_row`. Division must round correctly."""
     *leading, rows, k = array.shape

@@ -6,29 +6,29 @@ import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
-from pallas_gemm._core import grouping
-from pallas_gemm._core.device import current_device
-from pallas_gemm._primitives import bilinear
-from pallas_gemm._primitives.weight_gradient import Factors, OuterSum
 from tests import oracle
 from tests.gradient_oracle import assert_sums, rounded, spread
-from tests.harness import BF16, F16, F32, ProductTest, on_every_backend
+from tests.harness import BF16, F16, F32, ProductTest, on_every_backend, shaped
 
 
 @on_every_backend
 class Fp8Gradient(ProductTest):
     backends = ("xla", "hopper", "blackwell", "triton")
 
-    def gradient(self, experts, x, dy, groups, out_dtype=F32):
-        settings = {"device": current_device(), "backend": self.backend, "precision": None, "recipe": "fp8"}
-        operation = OuterSum(**settings, out_dtype=np.dtype(out_dtype), experts=experts, kept=())
+    def gradient(self, experts, x, dy, groups, dtype=F32):
+        """`dtype` is that of the weights, and so of the cotangent and of the result."""
+        matrix = x.shape[1], dy.shape[1]
 
-        def function(*factors):
-            return bilinear._outer_sum(operation, Factors(*factors))
+        def function(x, dy, groups):
+            def product(w):
+                if groups is None:
+                    return self.matmul(x, w[0], recipe="fp8")
+                return self.grouped_matmul(x, w, groups, recipe="fp8")
 
-        args = x, dy, groups and grouping.as_int32(groups)
-        self.assertEqual({entry.backend for entry in pg.explain(function, *args)}, {self.backend})
-        return np.asarray(jax.jit(function)(*args))
+            return jax.linear_transpose(product, shaped(experts, *matrix, dtype=dtype))(dy.astype(dtype))[0]
+
+        self.assertEqual({entry.backend for entry in pg.explain(function, x, dy, groups)}, {self.backend})
+        return np.asarray(jax.jit(function)(x, dy, groups))
 
     def spread(self, *shape, **options):
         return spread(self.rng, *shape, **options)
@@ -46,13 +46,13 @@ class Fp8Gradient(ProductTest):
         self.assert_sums(result, x, dy, routing["offsets"], owner, 4)
         np.testing.assert_array_equal(result[1], 0)
 
-    @parameterized.parameters((1, 1, F32, F32), (200, 136, BF16, BF16), (13, 77, F16, F16))
+    @parameterized.parameters((1, 1, F32), (200, 136, BF16), (13, 77, F16))
     @pytest.mark.exhaustive
-    def test_sizes_and_types(self, k, n, dtype, out_dtype):
+    def test_sizes_and_types(self, k, n, dtype):
         sizes = np.int32([1, 0, 128, 17, 257, 0])
         x, dy = self.spread(410, k, dtype=dtype), self.spread(410, n, dtype=dtype)
-        result = self.gradient(6, x, dy, pg.Groups.from_sizes(sizes), out_dtype)
-        self.assertEqual(result.dtype, out_dtype)
+        result = self.gradient(6, x, dy, pg.Groups.from_sizes(sizes), dtype)
+        self.assertEqual(result.dtype, dtype)
         self.assert_sums(result, x, dy, np.cumsum([0, *sizes]), oracle.row_experts(410, 6, sizes=sizes), 6)
 
     @pytest.mark.exhaustive

@@ -10,6 +10,8 @@ import jax
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient
+from pallas_gemm._core.factor_blocks import Blocks
+from pallas_gemm._formats.qarray import QArray
 from pallas_gemm.configs import HopperConfig
 
 
@@ -75,6 +77,12 @@ def gradient_fault(problem: WeightGradient, config: HopperConfig, device: Device
     from pallas_gemm._backends.mosaic.sm90 import gradient
 
     return gradient.fault(problem, config)
+
+
+def quantized_factor(blocks: Blocks, factor: Any, device: Device) -> QArray:
+    from pallas_gemm._backends.mosaic.auxiliary import factor_kernel
+
+    return factor_kernel.quantized(blocks, factor, device)
 
 
 def weight_gradient(

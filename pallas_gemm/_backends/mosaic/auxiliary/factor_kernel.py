@@ -1,0 +1,65 @@
+"""Gathers, quantizes and transposes a weight gradient's factor in one pass over memory. XLA takes three.
+
+A warp has all the rows of a block, 16 in each of its quads, and each lane of a quad has 16 bytes of those rows. So
+loads and stores both take whole sectors, with no shared memory. It is all PTX, and has no twin for the interpreter.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_gemm._backends.mosaic import ptx
+from pallas_gemm._backends.mosaic.auxiliary import launch_ptx
+from pallas_gemm._backends.mosaic.ops import rounding
+from pallas_gemm._backends.mosaic.ptx import Int
+from pallas_gemm._backends.mosaic.types import Lowered, MemRef
+from pallas_gemm._backends.operands import ALIGNMENT_BYTES, FLOATS
+from pallas_gemm._compat.mosaic_lowering import Lowering
+from pallas_gemm._core import Device, ceil_div
+from pallas_gemm._core.factor_blocks import Blocks
+from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT
+from pallas_gemm._formats.qarray import QArray
+
+_OWN_ROWS = 16  # They make one store.
+_UNITS = 16  # A warpgroup has so many units of 16 bytes of each row.
+
+
+def quantized(blocks: Blocks, factor: Any, device: Device) -> QArray:
+    """The same as `blocks.quantized(factor)`."""
+    source, rows = blocks.in_source(factor)
+    (count, _), width, own = rows.shape, source.shape[1], ALIGNMENT_BYTES // source.dtype.itemsize
+    if device.simulated or source.dtype not in FLOATS or width % own:
+        return blocks.quantized(factor)
+    across = ceil_div(width, _UNITS * own)
+
+    def emit(_: Lowering, memory: MemRef, table: MemRef, values: MemRef, scales: MemRef, cta: Lowered) -> None:
+        thread, block = ptx.steady_thread_in_warpgroup(), (Int.of(cta) // across).widened()
+        top, unit = thread % 32 // 4 * _OWN_ROWS, thread // 32 * 4 + thread % 4
+        # Threads past the end repeat the work of the last ones.
+        column = ((Int.of(cta) % across * _UNITS + unit) * own).at_most(width - own).widened()
+        indices = ptx.global_address(table, block * BLOCK_ROWS + top.widened())
+        own_rows = [row for at in range(0, 4 * _OWN_ROWS, 16) for row in ptx.ld_global_v4(indices + at)]
+        addresses = (ptx.global_address(memory, row.widened() * width + column) for row in own_rows)
+        loaded = [ptx.ld_global_v4(address, row >= 0) for address, row in zip(addresses, own_rows, strict=True)]
+        first, own_scales = block * width + column, []
+        for words in zip(*loaded, strict=True):
+            for numbers in zip(*(rounding.floats(word, source.dtype) for word in words), strict=True):
+                amax = rounding.amax(numbers, lanes=1)
+                for distance in (4, 8, 16):
+                    amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
+                scale = rounding.float_scale(amax, FACTOR_FORMAT.encoding.largest)
+                packed = [*map(ptx.cvt_to_e4m3, itertools.batched(rounding.divided(numbers, scale), 4))]
+                element = (first + len(own_scales)) * BLOCK_ROWS + top.widened()
+                ptx.st_global_v4(ptx.global_address(values, element), packed)
+                own_scales.append(Int.bits_of(scale))
+        for at in range(0, own, 4):
+            ptx.st_global_v4(ptx.global_address(scales, first + at), own_scales[at : at + 4], top < 1)
+
+    out = [
+        jax.ShapeDtypeStruct((count, width, BLOCK_ROWS), FACTOR_FORMAT.values_dtype),
+        jax.ShapeDtypeStruct((count, width, 1), jnp.float32),
+    ]
+    values, scales = launch_ptx(emit, "quantize_factor", [source, rows], out, [], count * across, 1)
+    return QArray(values, scales, FACTOR_FORMAT.name)
