@@ -91,9 +91,9 @@ def numbers(operand):
 
 def poisoned(operand, is_used):
     """NaN along the first axis, wherever nothing should be read."""
-    if not isinstance(operand, pg.QArray):
-        return np.where(np.expand_dims(is_used, (*range(1, operand.ndim),)), operand, np.array(np.nan, operand.dtype))
-    return dataclasses.replace(operand, scales=poisoned(operand.scales, is_used))
+    if isinstance(operand, pg.QArray):
+        return dataclasses.replace(operand, scales=poisoned(operand.scales, is_used))
+    return np.where(np.expand_dims(is_used, (*range(1, operand.ndim),)), operand, np.array(np.nan, operand.dtype))
 
 
 class ExtendedTest(ProductTest):

@@ -12,7 +12,7 @@ from jax import lax
 from pallas_gemm._core import Arrays, Output, Problem, WeightGradient
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._core.problem import gate_and_up
-from pallas_gemm._formats import FORMATS, Format
+from pallas_gemm._formats import FORMATS, Format, Side
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm._formats.qarray import QArray, map_leaves, with_leaves
 
@@ -32,7 +32,16 @@ def why_not(problem: Problem) -> str | None:
     return why_too_long(problem.batch * problem.m, problem.n, problem.k, problem.groups or 0)
 
 
-def why_not_these_results(problem: Problem) -> str | None:
+def why_not_extended(problem: Problem) -> str | None:
+    """These are the limits of the Mosaic kernels, beyond those for a plain product."""
+    if problem.source_rows is not None and problem.batch > 1:
+        return "it gathers no rows for a batch"
+    if problem.sums_across_blocks:
+        return "it reads quantized weights only along their blocks"
+    return why_too_long(problem.source_rows or 0) or _why_not_these_results(problem)
+
+
+def _why_not_these_results(problem: Problem) -> str | None:
     for result in problem.results:
         if result.dtype not in FLOATS:
             return f"a result is {result.dtype}, and must be bfloat16, float16 or float32"
@@ -116,20 +125,32 @@ def prepared(problem: Problem, arrays: Arrays, x_dtype: np.dtype) -> Arrays:
     if groups is not None and groups.num_active is not None:
         groups = dataclasses.replace(groups, num_active=groups.num_active.reshape(1))
     return Arrays(
-        x=aligned(_prepared_x(arrays.x, x_dtype)),
+        x=aligned(_prepared_x(arrays.x, x_dtype, arrays.rows)),
         w=tuple(map(aligned, weights)),
         bias=tuple(as_float(bias, jnp.float32) for bias in arrays.bias),
         operands=jax.tree.map(_as_operand, arrays.operands),
         groups=groups,
         fill=None if arrays.fill is None else as_float(arrays.fill, problem.out_dtype),
+        rows=arrays.rows,
     )
 
 
-def _prepared_x(x: Any, dtype: np.dtype) -> Any:
+def with_gathered_scales(x: QArray, rows: jax.Array | None) -> QArray:
+    """Scales that a kernel does not gather are few beside the values, and get a row for each row of the result."""
+
+    def gathered(_: Side, leaf: jax.Array) -> jax.Array:
+        return leaf if rows is None or len(leaf) != len(x.values) else leaf[jnp.clip(rows, 0, len(leaf) - 1)]
+
+    return map_leaves(x, lambda values: values, gathered)
+
+
+def _prepared_x(x: Any, dtype: np.dtype, rows: jax.Array | None) -> Any:
     if not isinstance(x, QArray) or dtype.itemsize > 1:
         return as_plain(x, dtype)
+    if FORMATS[x.format].block_k:
+        return with_leaves(x, scales=x.scales.astype(jnp.float32))
     # A scale for all of K becomes a side array of the epilogue, which is led by the plane.
-    return with_leaves(x, scales=x.scales.astype(jnp.float32) if FORMATS[x.format].block_k else x.scales.swapaxes(0, 1))
+    return with_leaves(x, scales=with_gathered_scales(x, rows).scales.swapaxes(0, 1))
 
 
 def scale_of_sums(operand: Any) -> Any:

@@ -109,6 +109,15 @@ class Problem(Settings):
         return self.n // 2 if self.gating else self.n
 
     @property
+    def sums_across_blocks(self) -> bool:
+        """Whether the blocks of quantized weights run along N, as they do for `dx`."""
+        return self.w_format is not None and not self.transpose_rhs
+
+    @property
+    def is_extended(self) -> bool:
+        return bool(self.results) or self.source_rows is not None or self.sums_across_blocks
+
+    @property
     def rows_per_group(self) -> float:
         """Without groups, these are the rows of a batch entry."""
         return self.m / (self.groups or 1)

@@ -44,6 +44,7 @@ class TileEpilogue:
     tile: Tile
     strips: int
     remainder: float = 1.0  # The decoder left out this factor.
+    loaded: Callable[[int, int], dict[int, Fragment]] = lambda strip, top: {}  # It gives the operands that TMA loads.
 
     @property
     def _layout(self) -> fragments.Layout:
@@ -136,9 +137,9 @@ class TileEpilogue:
         """
 
         def write_fragment(number: int, strip: int, top: int) -> None:
-            rows, shared = min(self._rows, height - top), ahead[strip].operands
+            rows, held = min(self._rows, height - top), ahead[strip].operands | self.loaded(strip, top)
             inputs = self._sums(read, strip, top, rows, ahead[strip]) + [
-                (shared[at] if at in shared else self._operand(at, strip, top))[:, :rows]
+                (held[at] if at in held else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
             ]
             self._store(lambda program: pointwise.evaluate(program, inputs), strip, top, position, number)

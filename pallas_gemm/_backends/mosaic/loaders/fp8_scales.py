@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic.loaders.operands import weights_behind
-from pallas_gemm._backends.mosaic.ops import fp8_scales, sync, weight_scales, wgmma
+from pallas_gemm._backends.mosaic.ops import fp8_scales, gather, sync, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
@@ -60,12 +60,17 @@ class ScaleLoader:
         problem, (lines, ring), first = self.problem, buffer, earlier_tiles * self.chunks
         sources = [weights_behind(problem, refs, tile, offset) for offset in range(0, self.columns, COLUMNS)]
         last_step = max(ceil_div(problem.k, 128), 1) - 1
+        held = None
+        if self.rows and problem.source_rows is not None:
+            held = gather.Share(self.rows).hold(refs.rows, tile.row, tile.rows, problem.source_rows)
 
         def load_chunk(index: jax.Array, slot: jax.Array) -> jax.Array:
             ring.wait_until_empty(slot, first + index)
             line, step = slot * self.chunk_steps, tile.step(index * self.chunk_steps)
             chunk = fp8_scales.Chunk(lines, line, step, self.chunk_steps, last_step, self.rows)
-            if self.rows:
+            if held:
+                chunk.gather_of_rows(refs.x.scales, held, tile.plane)
+            elif self.rows:
                 chunk.copy_of_rows(refs.x.scales, tile.batch * problem.m + tile.row, tile.rows, tile.plane)
             if sources:
                 chunk.copy_of_weights(tile.expert, sources, COLUMNS if self.by_column else 1)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.decode.scales import as_float, first_element
-from pallas_gemm._backends.mosaic.ops import weight_scales, wgmma
+from pallas_gemm._backends.mosaic.ops import gather, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting, with_ints
 from pallas_gemm._backends.mosaic.ops.wgmma import A_LINES
 from pallas_gemm._backends.mosaic.ptx import Int
@@ -67,6 +67,25 @@ class Chunk:
                 ptx.cp_async_4(target + 4 * top, source + 4 * top * planes * count, when=rows - down >= top + 1)
 
         native(emit, (self.lines, self.line, self.step), scales, [first_row, rows, plane], writes=[self.lines])
+
+    def gather_of_rows(self, scales: Ref, held: gather.Held, plane: Scalar) -> None:
+        """`held` comes from a `gather.Share` of all the rows, for one warp."""
+        _, planes, count = scales.shape
+        if interpreting():
+            along = jnp.minimum(self.step + lax.iota(jnp.int32, self.steps), self.last_step)
+            self.lines[pl.ds(self.line, self.steps), : self.rows] = scales[...][held[0], plane, along[:, None]]
+            return
+
+        def emit(
+            _: Lowering, place: tuple[MemRef, Lowered, Lowered], scales: MemRef, held: list[Lowered], plane: Lowered
+        ) -> None:
+            down, step, target = self._lane_place(*place)
+            source = ptx.global_address(scales, Int.of(plane).widened() * count + step.widened())
+            for top in range(0, self.rows, LANES // self.steps):
+                row = gather.row_of(held, top, down)
+                ptx.cp_async_4(target + 4 * top, source + row.widened() * (4 * planes * count), when=row >= 0)
+
+        native(emit, (self.lines, self.line, self.step), scales, held, plane, writes=[self.lines])
 
     def copy_of_weights(self, expert: Scalar, sources: Sequence[tuple[QArray, Scalar]], words: int) -> None:
         """`sources` has the operand and the column behind each MMA tile, which takes `words` words of a line."""

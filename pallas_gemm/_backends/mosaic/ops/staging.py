@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_gemm._backends.mosaic import ptx
 from pallas_gemm._backends.mosaic.ops import fragments, sync, tma
 from pallas_gemm._backends.mosaic.ops.direct_store import Window, interpret_store, store_element
+from pallas_gemm._backends.mosaic.ops.fragment_buffer import FragmentBuffer
 from pallas_gemm._backends.mosaic.ops.launch import interpreting, with_ints
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Fragment, Lowered, MemRef, Register
@@ -33,10 +34,7 @@ def drain(as_warp: bool = False) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Staging:
-    """A buffer holds a fragment as `[rows, columns]`, or the other way round if it `transposes`.
-
-    The second axis is its minor one, and is cut into swizzled boxes `swizzle` bytes wide.
-    """
+    """Each of its buffers is a `FragmentBuffer`."""
 
     output: Output
     layout: fragments.Layout
@@ -139,13 +137,9 @@ class Staging:
         if self._uses_tma:
             with_ints(ptx.cp_async_bulk_commit_group)
 
-    def _oriented[T](self, row: T, column: T) -> tuple[T, T]:
-        """Along the buffer's major and minor axes."""
-        return (column, row) if self.transposes else (row, column)
-
-    def _offset(self, major: Int, minor: Int) -> Int:
-        byte, box_bytes = minor * self._itemsize, self.buffers.shape[2] * self.swizzle
-        return byte // self.swizzle * box_bytes + tma.swizzled(major, byte % self.swizzle, self.swizzle)
+    @property
+    def _shape(self) -> FragmentBuffer:
+        return FragmentBuffer(self.layout, self.buffers.shape[2], self._itemsize, self.swizzle, self.transposes)
 
     def _leader(self, lowering: Lowering) -> Int:
         """The thread that starts a copy by TMA."""
@@ -153,11 +147,7 @@ class Staging:
 
     def _elements(self, fragment: Lowered, buffer: Int) -> Iterator[tuple[Int, Register]]:
         """Each of a thread's registers, after its address."""
-        major, minor = self._oriented(*self.layout.origin()[::-1])
-        for value, place in zip(fragments.registers(fragment), self.layout.places(fragment.shape[1]), strict=True):
-            down, across = self._oriented(*place[::-1])
-            address = buffer + self._offset(major + down % 8, minor + across)
-            yield address + down // 8 * (8 * self.swizzle), value
+        return zip(self._shape.elements(buffer, fragment.shape[1]), fragments.registers(fragment), strict=True)
 
     def _stage_floats(self, fragment: Lowered, buffer: Int) -> None:
         for address, value in self._elements(fragment, buffer):
@@ -166,24 +156,17 @@ class Staging:
     def _stage_bytes(self, fragment: Lowered, buffer: Int) -> None:
         """They are e4m3. Two neighbouring registers are neighbours along operand B."""
         for (address, low), (other, high) in itertools.batched(self._elements(fragment, buffer), 2):
-            if self.layout.swap_ab == self.transposes:
+            if not self._shape.a_is_minor:
                 ptx.st_shared(address, ptx.cvt_e4m3_pair(low, high))
             else:
                 ptx.st_shared_bytes((address, other), ptx.cvt_e4m3_pair(low, high))
 
     def _stage_halves(self, fragment: Lowered, buffer: Int) -> None:
-        """Each lane names one row of one of four 8 by 8 matrices: two along operand A, then the next two."""
-        layout, values = self.layout, fragments.registers(fragment)
-        kind = ptx.type_name(self.output.dtype)
+        shape, values, kind = self._shape, fragments.registers(fragment), ptx.type_name(self.output.dtype)
         pairs = [ptx.cvt_pair(kind, *values[index : index + 2]) for index in range(0, len(values), 2)]
-        thread = ptx.thread_in_warpgroup()
-        left, right = thread // 32 * layout.warp_stride + thread // 8 % 2 * layout.second, thread % 32 // 16 * 8
-        left_is_minor = layout.swap_ab != self.transposes
-        steps = itertools.product(layout.tiles, range(0, fragment.shape[1], 16))
-        for (tile, top), registers in zip(steps, itertools.batched(pairs, 4), strict=True):
-            major, down, minor = (right, top, left + tile) if left_is_minor else (left, tile, right + top)
-            address = buffer + self._offset(major + thread % 8, minor) + down * self.swizzle
-            ptx.stmatrix(address, registers, transposed=left_is_minor)
+        addresses = shape.matrices(buffer, fragment.shape[1])
+        for address, registers in zip(addresses, itertools.batched(pairs, 4), strict=True):
+            ptx.stmatrix(address, registers, transposed=shape.a_is_minor)
 
     def _boxes(self, buffer: Int) -> list[tuple[Int, int]]:
         """Each box's address, and where along the minor axis it starts."""
@@ -221,13 +204,13 @@ class Staging:
             down, across = index // in_row, index % in_row * unit
             row, column = window.batch * output.m + window.row + down, window.column + across
             address = ptx.global_address(out, row.widened() * output.n + column.widened())
-            words = ptx.ld_shared_v4(buffer + self._offset(down, across))
+            words = ptx.ld_shared_v4(buffer + self._shape.offset(down, across))
             ptx.st_global_v4(address, words, when=(down < window.rows) & (column < window.end))
 
     def _copy_by_threads(self, lowering: Lowering, buffer: Int, out: MemRef, window: Window) -> None:
         """Neighbouring threads take neighbouring elements of the result."""
         output, thread, columns = self.output, ptx.thread_in_warpgroup(), self.layout.columns
-        batch_size = 4  # Loads in flight.
+        shape, batch_size = self._shape, 4  # So many loads are in flight.
 
         def place(index: Int) -> tuple[Int, Int]:
             if output.is_transposed:
@@ -237,7 +220,7 @@ class Staging:
         @mgpu.fori(Int.of(self.rows * columns // (128 * batch_size)).value, None)
         def _(turn: Register, _: None) -> None:
             places = [place((Int(turn) * batch_size + each) * 128 + thread) for each in range(batch_size)]
-            values = [ptx.ld_shared(buffer + self._offset(*self._oriented(*at)), 8 * self._itemsize) for at in places]
+            values = [ptx.ld_shared(buffer + shape.offset(*shape.oriented(*at)), 8 * self._itemsize) for at in places]
             for (down, across), value in zip(places, values, strict=True):
                 store_element(output, out, window, down, across, value)
 
@@ -250,7 +233,7 @@ class Staging:
             return
 
         def whole_box() -> None:
-            extent = self._oriented(pl.ds(window.row, self.rows), pl.ds(window.column, self.layout.columns))
+            extent = self._shape.oriented(pl.ds(window.row, self.rows), pl.ds(window.column, self.layout.columns))
             plgpu.copy_smem_to_gmem(buffer.at[...], self.out.at[window.batch, *extent])
 
         def cut_box() -> None:  # Its size is dynamic, which the interpreter's copies cannot be.

@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_gemm._backends.mosaic.ops import sync
 from pallas_gemm._backends.mosaic.ops.scratch import mbarriers
 from pallas_gemm._backends.mosaic.types import Barriers
 from pallas_gemm._core import Scalar
@@ -59,3 +60,11 @@ class Ring(NamedTuple):
     def drain(self, position: Scalar) -> None:
         """Waits for the last readers: a CTA must outlive the arrivals that others send it."""
         pl.loop(0, jnp.minimum(position, self.slots))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
+
+
+class FencedRing(Ring):
+    """cp.async fills its slots, and a tensor core reads them. Only a reader knows when to put a fence between."""
+
+    def wait_until_full(self, slot: Scalar, turn: Scalar = 0) -> None:
+        super().wait_until_full(slot, turn)
+        sync.fence_proxy_async()

@@ -29,6 +29,7 @@ class Epilogue:
     stored: Scalar  # It counts this warpgroup's fragments of earlier tiles.
     warpgroups: int
     remainder: float
+    loaded: Callable[[Scalar], dict[int, Fragment]]  # It gives the operands that TMA loads, by a fragment's number.
 
     @property
     def _across(self) -> int:
@@ -66,7 +67,11 @@ class Epilogue:
         own, (top, left) = self.own, self.corner(turn)
         rows = jnp.minimum(own.rows - top, self.tiling.fragment_rows)
         tile = own._replace(row=own.row + top, rows=rows, column=own.column + left)
-        return TileEpilogue(self.tiling.problem, self.refs, self.stores, tile, 1, self.remainder)
+
+        def loaded(strip: int, top: int) -> dict[int, Fragment]:
+            return self.loaded(turn * self.warpgroups + self.warpgroup)
+
+        return TileEpilogue(self.tiling.problem, self.refs, self.stores, tile, 1, self.remainder, loaded)
 
     def write(self, turn: Scalar, read: Callable[[int], Fragment]) -> None:
         """`read(part)` gives the fragment's sums."""

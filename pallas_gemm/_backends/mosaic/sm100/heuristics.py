@@ -60,11 +60,14 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
         mma_tiles = (2,) if problem.gating else kind.mma_tiles_to_try
         shapes += [(pair, True, height, lines * count) for count in mma_tiles for height in heights]
         shapes += [(pair, False, lines, width) for width in (256, 128)]
+    widths: tuple[int, ...] = (32, 16)
+    if problem.results and problem.operand_kinds:  # Fragments of 16 rows leave registers and memory for all of those.
+        shapes, widths = [shape for shape in shapes if shape[1]], (16,)
     configs = (
         BlackwellConfig(
             pair=pair, swap=swap, tile_m=m, tile_n=n, tile_k=k, row_step=16 if m <= 64 else 32, out_width=out
         )
-        for (pair, swap, m, n), k, out in itertools.product(shapes, kind.depths_to_try, (32, 16))
+        for (pair, swap, m, n), k, out in itertools.product(shapes, kind.depths_to_try, widths)
     )
     mainloops = (kind(problem, config) for config in configs)
     plans = dict.fromkeys(Plan.of(each) for each in mainloops if fault(each) is None)

@@ -2,10 +2,12 @@
 
 A scheduler warp deals tiles. A load warp streams each tile's stages by TMA. An MMA warp multiplies them into TMEM,
 and epilogue warps drain one accumulator while the next fills. Some mainloops have transform warps before the MMAs.
+The fourth helper warp loads an epilogue's whole operands, or else helps to gather rows.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,28 +17,29 @@ from jax import lax
 
 from pallas_gemm._backends.mosaic.epilogue.outputs import Buffers
 from pallas_gemm._backends.mosaic.epilogue.stores import StagedStore
-from pallas_gemm._backends.mosaic.ops import launch, staging, sync, tma
+from pallas_gemm._backends.mosaic.epilogue.whole_operands import OperandBuffers, WholeOperands
+from pallas_gemm._backends.mosaic.loaders import producer
+from pallas_gemm._backends.mosaic.loaders.gathered import Warp
+from pallas_gemm._backends.mosaic.ops import launch, staging, tma
 from pallas_gemm._backends.mosaic.ops.fragments import Layout
 from pallas_gemm._backends.mosaic.ops.scratch import mbarriers
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, tensor_memory
 from pallas_gemm._backends.mosaic.ops.tcgen05.barriers import Cluster, meet, meeting_place, ordered_barriers
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Target
-from pallas_gemm._backends.mosaic.pipeline.ring import Ring
+from pallas_gemm._backends.mosaic.pipeline.ring import Ring, wrap
 from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue, cluster_count
 from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import Mainloop, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Position
 from pallas_gemm._backends.mosaic.sm100.plan import Plan
-from pallas_gemm._backends.mosaic.types import Barriers
+from pallas_gemm._backends.mosaic.types import Barriers, Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved
-from pallas_gemm._core import Arrays, Device, Output, Ref, Tile, quotient
+from pallas_gemm._core import Arrays, Device, Output, Ref, Scalar, Tile, quotient
 
-_HELPERS = 3  # They are the load, MMA and scheduler warps.
 _DEINTERLEAVED = Layout(16, 64, tiles=(0, 8), columns=LANES)
 
-type _Counts = tuple[
-    jax.Array, jax.Array
-]  # An epilogue warpgroup has passed so many accumulators, and so many fragments.
+# An epilogue warpgroup has passed so many accumulators and fragments, and the CTA so many fragments of whole operands.
+type _Counts = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class _Scratch(NamedTuple):
@@ -47,20 +50,25 @@ class _Scratch(NamedTuple):
     pipeline: Pipeline
     meeting: Barriers | None
     tiles: TileQueue
+    whole_operands: OperandBuffers | None
 
 
 def run(plan: Plan, arrays: Arrays, device: Device) -> list[Any]:
     """`arrays` come from `Mainloop.prepared`. It returns the problem's outputs."""
+    plan = plan.for_arrays(arrays)
     mainloop, warpgroups = plan.mainloop, plan.mainloop.epilogue_warpgroups + plan.mainloop.transform.warpgroups
     schedule = dataclasses.replace(mainloop.schedule, fills=arrays.fill is not None)
     clusters = cluster_count(schedule, mainloop.cluster_size, device)
+    others = [_Cta.multiply, _Cta.deal, *([_Cta.load_whole_operands] if plan.whole_operands else [])]
+    producers = [functools.partial(_Cta.load, warp=warp) for warp in producer.warps(mainloop.loaders(), len(others))]
+    helpers: list[Callable[[_Cta], None]] = [*producers, *others]
 
     def body(refs: Arrays, outputs: list[Any], scratch: _Scratch) -> None:
-        cta = _Cta(
-            mainloop, refs, outputs, scratch, Scheduler(schedule, clusters, scratch.tiles, mainloop.k_ranges(refs))
-        )
+        scheduler = Scheduler(schedule, clusters, scratch.tiles, mainloop.k_ranges(refs))
+        cta = _Cta(mainloop, plan.whole_operands, refs, outputs, scratch, scheduler)
         meet(scratch.meeting)
-        launch.run_roles(cta.run_warpgroup, warpgroups, [cta.load, cta.multiply, cta.deal], mainloop.helper_registers)
+        roles = [functools.partial(helper, cta) for helper in helpers]
+        launch.run_roles(cta.run_warpgroup, warpgroups, roles, mainloop.helper_registers)
         if mainloop.config.pair:
             meet(scratch.meeting)
 
@@ -68,36 +76,37 @@ def run(plan: Plan, arrays: Arrays, device: Device) -> list[Any]:
         body,
         arrays,
         out=mainloop.outputs.types,
-        scratch=functools.partial(_scratch, plan, warpgroups),
+        scratch=functools.partial(_scratch, plan, warpgroups + len(helpers), len(producers)),
         clusters=clusters,
         cluster_size=mainloop.cluster_size,
-        threads=warpgroups + (_HELPERS if device.simulated else 1),
+        threads=warpgroups + (len(helpers) if device.simulated else 1),
         name=mainloop.kernel_name,
         simulated=device.simulated,
     )
     return mainloop.outputs.finished(written)
 
 
-def _scratch(plan: Plan, warpgroups: int) -> _Scratch:
+def _scratch(plan: Plan, roles: int, producers: int) -> _Scratch:
     mainloop, columns = plan.mainloop, plan.accumulators * plan.mainloop.accumulator_columns
     return _Scratch(
         stages=[loader.stage.scratch(plan.stages) for loader in mainloop.loaders()],
         accumulators=tensor_memory(columns, mainloop.cta_group, tma.Rows(LANES, columns, np.dtype(np.float32))),
         transformed=mainloop.transform_scratch(),
         outputs=mainloop.outputs.scratch(mainloop.config.out_stages),
-        pipeline=_pipeline(plan),
-        meeting=meeting_place(warpgroups + _HELPERS),
-        tiles=TileQueue.scratch(readers=warpgroups + _HELPERS - 1),
+        pipeline=_pipeline(plan, producers),
+        meeting=meeting_place(roles),
+        tiles=TileQueue.scratch(readers=roles - 1),
+        whole_operands=plan.whole_operands.scratch(mainloop.epilogue_warpgroups) if plan.whole_operands else None,
     )
 
 
-def _pipeline(plan: Plan) -> Pipeline:
+def _pipeline(plan: Plan, producers: int) -> Pipeline:
     mainloop, ctas, size = plan.mainloop, plan.mainloop.cta_group, plan.mainloop.cluster_size
     warpgroups, slots, *_ = mainloop.transform
     return Pipeline(
         Cluster(size, ctas),
-        stages=Ring(
-            mbarriers(plan.stages, sync.arrivals_of(sum(loader.copies for loader in mainloop.loaders()))),
+        stages=producer.ring_kind(mainloop.loaders())(
+            mbarriers(plan.stages, producer.arrivals(mainloop.loaders(), producers)),
             ordered_barriers(plan.stages, singles=size // ctas, warpgroups=mainloop.stage_readers * size),
         ),
         accumulators=Ring(
@@ -114,6 +123,7 @@ def _pipeline(plan: Plan) -> Pipeline:
 @dataclasses.dataclass(frozen=True)
 class _Cta:
     mainloop: Mainloop
+    whole_operands: WholeOperands | None
     refs: Arrays
     outputs: list[Any]
     scratch: _Scratch
@@ -126,22 +136,31 @@ class _Cta:
         """Both CTAs of a pair work out the same tiles."""
         self.scheduler.deal(quotient(launch.cta_rank(), self.mainloop.cta_group), self.refs.groups)
 
-    def load(self) -> None:
-        ring, loaders = self.scratch.pipeline.stages, self.mainloop.loaders()
+    def load(self, warp: Warp) -> None:
+        ring = self.scratch.pipeline.stages
+        loads = producer.Producer(self.mainloop.loaders(), self.scratch.stages, ring, self.refs, warp)
 
         def load_tile(tile: Tile, position: jax.Array) -> jax.Array:
             def load_stage(_: jax.Array, step: Any, position: jax.Array) -> jax.Array:
-                slot, pairs = ring.slot(position), zip(loaders, self.scratch.stages, strict=True)
+                slot = ring.slot(position)
                 ring.wait_until_empty(slot, position)
-                boxes = [box for loader, buffer in pairs for box in loader.boxes(self.refs, tile, step, buffer, slot)]
-                tma.load(boxes, ring.full, slot)
+                loads.load(tile, step, slot, slot, held)
                 return position + 1
 
-            for loader in loaders:
-                loader.start(self.refs, tile)
+            held = loads.start(tile)
             return self.scheduler.k_ranges.walk(tile, load_stage, position)
 
         ring.drain(self.scheduler.for_each_product(load_tile, jnp.int32(0), as_warp=True))
+
+    def load_whole_operands(self) -> None:
+        whole, buffers, mainloop = self.whole_operands, self.scratch.whole_operands, self.mainloop
+        assert whole is not None and buffers is not None
+
+        def load_tile(tile: Tile, position: jax.Array) -> jax.Array:
+            reader = functools.partial(wrap, size=mainloop.epilogue_warpgroups)
+            return whole.load(self.refs, buffers, mainloop.own(tile), position, reader)
+
+        buffers.ring.drain(self.scheduler.for_each_product(load_tile, jnp.int32(0), as_warp=True))
 
     def multiply(self) -> None:
         if self.mainloop.config.pair:
@@ -190,21 +209,28 @@ class _Cta:
         is_traded = mainloop.config.swap and gate_and_up_are_interleaved(problem, self.refs.w)
         layout, swizzle = _DEINTERLEAVED if is_traded else mainloop.layout, mainloop.swizzle("out_swizzle")
 
-        def staged(output: Output, out: Ref, buffers: Ref) -> StagedStore:
-            return StagedStore(output, layout, out, buffers, index, swizzle, slides=False)
+        def staged(output: Output, out: Ref, slots: Ref) -> StagedStore:
+            return StagedStore(output, layout, out, slots, index, swizzle, slides=False)
 
         stores = mainloop.outputs.stores(self.outputs, self.scratch.outputs, layout, index, staged)
+        whole, buffers = self.whole_operands, self.scratch.whole_operands
 
         def finish_tile(tile: Tile, counts: _Counts, has_expert: bool = True) -> _Counts:
-            position, stored = counts
-            own = mainloop.own(tile)
-            epilogue = Epilogue(mainloop, self.refs, own, sums, stores, index, stored, warpgroups, remainder)
+            (position, stored, loaded), own = counts, mainloop.own(tile)
+
+            def read(number: Scalar, first: Scalar = loaded) -> dict[int, Fragment]:
+                return whole.read(buffers, layout, index, first + number) if whole and buffers else {}
+
+            epilogue = Epilogue(mainloop, self.refs, own, sums, stores, index, stored, warpgroups, remainder, read)
             if has_expert:
                 position = mainloop.finish(self._work(tile), epilogue, position)
+                loaded += whole.count(own) if whole else 0
             else:
                 epilogue.write_fill()
-            return position, stored + epilogue.turns
+            return position, stored + epilogue.turns, loaded
 
         fill = functools.partial(finish_tile, has_expert=False)
-        self.scheduler.for_each_product(finish_tile, (jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill)
+        self.scheduler.for_each_product(
+            finish_tile, (jnp.int32(0), jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill
+        )
         staging.drain()

@@ -3,9 +3,12 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import operands
+from pallas_gemm._backends.mosaic.loaders import Loader
+from pallas_gemm._backends.mosaic.loaders.gathered import GatheredRows
 from pallas_gemm._backends.mosaic.ops import tma, weight_scales
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, Operand
 from pallas_gemm._backends.mosaic.ops.tcgen05.scales import STRIP_WORDS
@@ -67,6 +70,22 @@ class RowLoader:
                 )
                 boxes.append(box._replace(heights=heights, height_index=schedule.height_index(tile)))
         return [_multicast(tiling, "x", box) for box in boxes]
+
+
+def row_loader(tiling: Tiling, operand: Operand) -> Loader[Scalar]:
+    """That of `x`. Gathered rows lie where `RowLoader` would put them, and are never multicast."""
+    if tiling.problem.source_rows is None:
+        return RowLoader(tiling, operand)
+
+    def pieces(tile: Tile) -> list[tuple[Scalar, Scalar]]:
+        own = tiling.own(tile)
+        if not tiling.config.swap:
+            return [(own.row, own.rows)]
+        share = quotient(tiling.mma_n_of(tile), tiling.cta_group)
+        tops = ((piece * tiling.cta_group + tiling.place_in_pair()) * share for piece in range(tiling.pieces))
+        return [(own.row + top, jnp.minimum(own.rows - top, share)) for top in tops]
+
+    return GatheredRows(operand.stage, operand.lines, pieces)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Checks a Blackwell config, and resolves it once into all that the kernel is built from."""
 
+import bisect
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Self
 
 from pallas_gemm._backends import is_multiple, refusal
 from pallas_gemm._backends.mosaic.epilogue.outputs import staged
+from pallas_gemm._backends.mosaic.epilogue.whole_operands import WholeOperands
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Rule
 from pallas_gemm._backends.mosaic.sm100.tiling import GATED_RUN
-from pallas_gemm._core import round_up
+from pallas_gemm._core import Arrays, round_up
 
 _SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 2 * 1024  # They hold the queue of tiles, and the barriers.
@@ -22,6 +25,7 @@ class Plan:
     mainloop: Mainloop
     stages: int
     accumulators: int
+    whole_operands: WholeOperands | None = None
 
     @classmethod
     def of(cls, checked: Mainloop) -> Self:
@@ -34,21 +38,32 @@ class Plan:
         accumulators = config.accumulator_stages or min(_most_accumulators(mainloop), mainloop.useful_accumulators)
         return cls(mainloop, stages, accumulators)
 
+    def for_arrays(self, arrays: Arrays) -> Self:
+        """Makes room for the epilogue's operands that TMA can load."""
+        mainloop, columns = self.mainloop, self.mainloop.layout.columns
+        across, room_beside = mainloop.own_shape[1] // columns, functools.partial(_room_beside, mainloop)
+        if not (whole := WholeOperands.of(mainloop.problem, arrays, mainloop.fragment_rows, columns, across)):
+            return self
+        stages = mainloop.config.stages or whole.stages_beside(self.stages, room_beside)
+        whole = whole.within(room_beside(stages))
+        return dataclasses.replace(self, stages=stages, whole_operands=whole) if whole else self
+
 
 def _most_accumulators(mainloop: Mainloop) -> int:
     room = TMEM_COLUMNS - round_up(mainloop.transform.tmem_columns, 8)
     return min(room // mainloop.accumulator_columns, _MOST_STAGES)
 
 
-def _most_stages(mainloop: Mainloop) -> int:
+def _room_beside(mainloop: Mainloop, stages: int) -> int:
     fragments = mainloop.epilogue_warpgroups * mainloop.config.out_stages * LANES * mainloop.config.out_width
     others = [mainloop.transform.shared_bytes, mainloop.outputs.reduction_bytes]
     others += [fragments * each.dtype.itemsize for each in staged(mainloop.problem)]
-    room = _SHARED_BYTES - _BOOKKEEPING_BYTES - sum(round_up(size, _ALIGNMENT) for size in others)
-    sizes = [loader.stage.bytes for loader in mainloop.loaders()]
-    return sum(
-        sum(round_up(count * size, _ALIGNMENT) for size in sizes) <= room for count in range(1, _MOST_STAGES + 1)
-    )
+    others += [stages * loader.stage.bytes for loader in mainloop.loaders()]
+    return _SHARED_BYTES - _BOOKKEEPING_BYTES - sum(round_up(size, _ALIGNMENT) for size in others)
+
+
+def _most_stages(mainloop: Mainloop) -> int:
+    return bisect.bisect(range(1, _MOST_STAGES + 1), 0, key=lambda stages: -_room_beside(mainloop, stages))
 
 
 def fault(mainloop: Mainloop) -> str | None:

@@ -50,9 +50,7 @@ def run(problem: Problem, arrays: Arrays, config: HopperConfig, device: Device) 
 
 
 def why_not_extended(problem: Problem, device: Device) -> str | None:
-    if problem.source_rows is not None or (problem.w_format and not problem.transpose_rhs):
-        return "it reads its operands only as a plain product does"
-    return why_not(problem, device) or operands.why_not_these_results(problem)
+    return why_not(problem, device) or operands.why_not_extended(problem)
 
 
 def run_extended(problem: Problem, arrays: Arrays, config: HopperConfig, device: Device) -> list[Any]:

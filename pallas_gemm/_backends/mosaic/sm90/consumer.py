@@ -17,6 +17,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import SplitK
 from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Work
+from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._core import Scalar, Tile
 
 
@@ -24,6 +25,7 @@ class _Counts(NamedTuple):
     products: Progress
     fills: jax.Array  # Tiles that only took `fill`.
     stored: jax.Array  # This consumer's fragments.
+    loaded: jax.Array | None  # Both consumers' fragments of whole operands, if TMA loads those.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Consumer:
     index: jax.Array
 
     def run(self) -> None:
-        start, staged = _Counts(Progress.start(), jnp.int32(0), jnp.int32(0)), self.cta.scratch.staged
+        loaded = jnp.int32(0) if self.cta.plan.whole_operands else None
+        start, staged = _Counts(Progress.start(), jnp.int32(0), jnp.int32(0), loaded), self.cta.scratch.staged
         counts = self.cta.scheduler.for_each_product(self._take_product, start, as_warp=False, fill=self._take_fill)
         if staged is None:
             staging.drain()
@@ -40,14 +43,23 @@ class Consumer:
             staged.drain(counts.products.tiles + counts.fills)
 
     def _take_product(self, tile: Tile, counts: _Counts) -> _Counts:
-        finish = self.cta.epilogue(tile, self.index)
+        finish, loaded = self.cta.epilogue(tile, self.index), counts.loaded
+        if (whole := self.cta.plan.whole_operands) and loaded is not None:
+            finish = dataclasses.replace(finish, loaded=functools.partial(self._read_whole_operands, loaded))
+            loaded += whole.count(tile)
         stored = self._on_turn(counts.products.tiles, finish, functools.partial(self._compute, finish, counts))
-        return _Counts(counts.products.after(tile), counts.fills, counts.stored + stored)
+        return _Counts(counts.products.after(tile), counts.fills, counts.stored + stored, loaded)
+
+    def _read_whole_operands(self, first: jax.Array, strip: int, top: int) -> dict[int, Fragment]:
+        cta, whole, buffers = self.cta, self.cta.plan.whole_operands, self.cta.scratch.whole_operands
+        assert whole is not None and buffers is not None
+        number = cta.first_column(self.index, cta.plan.strips) + (top // whole.rows * whole.across + strip)
+        return whole.read(buffers, cta.plan.mainloop.layout(cta.refs), self.index, first + number)
 
     def _take_fill(self, tile: Tile, counts: _Counts) -> _Counts:
         finish = self.cta.epilogue(tile, self.index)
         stored = self._on_turn(counts.fills, finish, lambda: self._store(finish.write_fill, counts))
-        return _Counts(counts.products, counts.fills + 1, counts.stored + stored)
+        return _Counts(counts.products, counts.fills + 1, counts.stored + stored, counts.loaded)
 
     def _on_turn(self, earlier: jax.Array, finish: TileEpilogue, action: Callable[[], None]) -> jax.Array:
         """Returns how many fragments this consumer has stored for the tile."""

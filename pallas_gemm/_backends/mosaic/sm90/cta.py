@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from pallas_gemm._backends.mosaic.epilogue import TileEpilogue
 from pallas_gemm._backends.mosaic.epilogue.outputs import Buffers
 from pallas_gemm._backends.mosaic.epilogue.stores import PacedStore, StagedStore, Store
+from pallas_gemm._backends.mosaic.epilogue.whole_operands import OperandBuffers
+from pallas_gemm._backends.mosaic.loaders import producer
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleBuffer
-from pallas_gemm._backends.mosaic.ops import split_k, sync, tma
+from pallas_gemm._backends.mosaic.ops import split_k, tma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
 from pallas_gemm._backends.mosaic.pipeline.scheduler import Scheduler, TileQueue
@@ -27,21 +29,23 @@ class Scratch(NamedTuple):
     tiles: TileQueue | None
     staged: Ring | None  # Its one slot is all of `outputs`, if stores are paced.
     addends: split_k.Scratch | None
+    whole_operands: OperandBuffers | None
     twins: list[Ref]
 
     @classmethod
-    def of(cls, plan: Plan, helpers: int) -> "Scratch":
+    def of(cls, plan: Plan, helpers: int, producers: int) -> "Scratch":
         mainloop, loaders = plan.mainloop, plan.mainloop.loaders
         readers, turns = mainloop.readers, CONSUMERS // mainloop.readers if plan.queues_tiles else 1
-        writes = sync.arrivals_of(sum(loader.copies for loader in loaders))
+        ring, writes = producer.ring_kind(loaders), producer.arrivals(loaders, producers)
         return cls(
             operands=[loader.stage.scratch(plan.stages) for loader in loaders],
             scales=plan.scale_loader.scratch(readers, turns) if plan.scale_loader else None,
             outputs=plan.outputs.scratch(plan.store_buffers),
-            stages=Ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
+            stages=ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
             tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1) if plan.queues_tiles else None,
             staged=Ring.scratch(1, writes=CONSUMERS, readers=1) if plan.paces_stores else None,
             addends=plan.reduction.scratch(plan.clusters) if plan.reduction else None,
+            whole_operands=plan.whole_operands.scratch(CONSUMERS) if plan.whole_operands else None,
             twins=mainloop.scratch(),
         )
 

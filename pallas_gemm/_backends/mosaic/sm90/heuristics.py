@@ -65,6 +65,8 @@ def _fitted(problem: Problem, shape: HopperConfig, lower_too: bool = False) -> l
 def _candidates(problem: Problem, device: Device, row_step: int) -> list[Candidate]:
     """`row_step` is the finest that tiles without groups may have."""
     shapes, step = mainloop_for(problem).shapes(problem), 16 if problem.transpose_out else row_step
+    if problem.source_rows is not None:  # Gathered rows cannot be multicast.
+        shapes = tuple(shape for shape in shapes if shape.cluster_n == 1)
     if problem.groups is None:
         shapes = tuple(dataclasses.replace(shape, row_step=max(step, 8 * shape.cluster_n)) for shape in shapes)
     mainloops = [each for shape in shapes for each in _fitted(problem, shape, lower_too=True)]
@@ -109,7 +111,9 @@ def candidate_configs(problem: Problem, device: Device) -> list[HopperConfig]:
 def default_config(problem: Problem, device: Device) -> HopperConfig:
     if shape := mainloop_for(problem).preferred_shape(problem):
         [preferred] = _fitted(problem, shape)
-        if cost_model.waves(preferred, device) >= 2 and (not problem.results or Candidate(preferred).config(device)):
+        if cost_model.waves(preferred, device) >= 2 and (
+            not problem.is_extended or Candidate(preferred).config(device)
+        ):
             return preferred.config
     # If the results leave no tile room for three stages, dispatch finds the fault of this one, or runs it with two.
     return with_paced_stores(problem, next(_likeliest_first(problem, device), _SMALLEST), device)

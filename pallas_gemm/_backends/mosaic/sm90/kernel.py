@@ -2,28 +2,40 @@
 
 A scheduler warp deals tiles. A producer warp loads each tile's operands, a stage at a time. Two
 consumer warpgroups multiply them, then finish and store the tile while the next one's stages arrive.
-Some plans have a warp for the scales of blockwise FP8, and one that paces the stores.
+Some plans have a warp for the scales of blockwise FP8, one for an epilogue's whole operands, or one that paces the
+stores. Spare warps help to gather rows.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from pallas_gemm._backends.mosaic.ops import accumulators, launch, tma
+from pallas_gemm._backends.mosaic.loaders import producer
+from pallas_gemm._backends.mosaic.loaders.gathered import Warp
+from pallas_gemm._backends.mosaic.ops import accumulators, launch
 from pallas_gemm._backends.mosaic.sm90.consumer import Consumer
 from pallas_gemm._backends.mosaic.sm90.cta import Cta, Progress, Scratch
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
 from pallas_gemm._backends.mosaic.sm90.pacer import pace_stores
 from pallas_gemm._backends.mosaic.sm90.plan import Plan
-from pallas_gemm._core import Arrays, Device, Tile
+from pallas_gemm._core import Arrays, Device, Scalar, Tile, quotient
 
 
 def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[Any]:
     """`arrays` come from `operands.prepared`. It returns the problem's outputs."""
-    plan = Plan.of(mainloop, device, fills=arrays.fill is not None)
-    needs = {_produce: True, _deal: plan.queues_tiles, _load_scales: plan.scale_loader, pace_stores: plan.paces_stores}
-    helpers = [helper for helper, is_needed in needs.items() if is_needed]
+    plan = Plan.of(mainloop, device, arrays)
+    needs = {
+        _deal: plan.queues_tiles,
+        _load_scales: plan.scale_loader,
+        _load_whole_operands: plan.whole_operands,
+        pace_stores: plan.paces_stores,
+    }
+    others = [helper for helper, is_needed in needs.items() if is_needed]
+    producers = [functools.partial(_produce, warp) for warp in producer.warps(mainloop.loaders, len(others))]
+    helpers: list[Callable[[Cta], None]] = [*producers, *others]
 
     def body(refs: Arrays, outputs: list[Any], scratch: Scratch) -> None:
         accumulators.declare(mainloop.sums(scratch.twins).numbers.stop)
@@ -35,7 +47,7 @@ def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[Any]:
         body,
         arrays,
         out=plan.outputs.types,
-        scratch=functools.partial(Scratch.of, plan, len(helpers)),
+        scratch=functools.partial(Scratch.of, plan, len(helpers), len(producers)),
         clusters=plan.clusters,
         cluster_size=plan.cluster_size,
         threads=CONSUMERS + (len(helpers) if device.simulated else 1),
@@ -49,21 +61,19 @@ def _deal(cta: Cta) -> None:
     cta.scheduler.deal(launch.cta_rank(), cta.refs.groups)
 
 
-def _produce(cta: Cta) -> None:
-    refs, ring, loaders = cta.refs, cta.scratch.stages, cta.plan.mainloop.loaders
+def _produce(warp: Warp, cta: Cta) -> None:
+    ring = cta.scratch.stages
+    loads = producer.Producer(cta.plan.mainloop.loaders, cta.scratch.operands, ring, cta.refs, warp)
 
     def load_tile(tile: Tile, progress: Progress) -> Progress:
         first = cta.position(progress)
 
         def load_stage(index: jax.Array, step: Any, slot: jax.Array) -> jax.Array:
             ring.wait_until_empty(slot, first + index)
-            pairs = zip(loaders, cta.scratch.operands, strict=True)
-            boxes = [box for loader, buffer in pairs for box in loader.boxes(refs, tile, step, buffer, slot)]
-            tma.load(boxes, ring.full, ring.full_index(slot, cta.turn(progress.tiles)))
+            loads.load(tile, step, slot, ring.full_index(slot, cta.turn(progress.tiles)), held)
             return ring.after(slot)
 
-        for loader in loaders:
-            loader.start(refs, tile)
+        held = loads.start(tile)
         cta.scheduler.k_ranges.walk(tile, load_stage, ring.slot(first))
         return progress.after(tile)
 
@@ -79,3 +89,18 @@ def _load_scales(cta: Cta) -> None:
         return progress.after(tile)
 
     buffer.ring.drain(cta.scheduler.for_each_product(load_tile, Progress.start(), as_warp=True).tiles * loader.chunks)
+
+
+def _load_whole_operands(cta: Cta) -> None:
+    whole, buffers, plan = cta.plan.whole_operands, cta.scratch.whole_operands, cta.plan
+    assert whole is not None and buffers is not None
+
+    def load_tile(tile: Tile, counts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        tiles, position = counts
+
+        def reader(number: Scalar) -> Scalar:
+            return cta.turn(tiles) if plan.mainloop.config.pingpong else quotient(number, plan.strips) & 1
+
+        return tiles + 1, whole.load(cta.refs, buffers, tile, position, reader)
+
+    buffers.ring.drain(cta.scheduler.for_each_product(load_tile, (jnp.int32(0), jnp.int32(0)), as_warp=True)[1])

@@ -8,13 +8,15 @@ from typing import Self
 
 from pallas_gemm._backends import is_multiple, refusal
 from pallas_gemm._backends.mosaic.epilogue.outputs import Outputs, staged
+from pallas_gemm._backends.mosaic.epilogue.whole_operands import WholeOperands
+from pallas_gemm._backends.mosaic.loaders import producer
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.split_k import Reduction
 from pallas_gemm._backends.mosaic.pipeline.scheduler import cluster_count
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import CONSUMERS, Mainloop
 from pallas_gemm._backends.operands import QUANTIZED_RESULT, stores_by_tma
-from pallas_gemm._core import Device, Schedule, ceil_div
+from pallas_gemm._core import Arrays, Device, Schedule, ceil_div
 
 _SHARED_BYTES = 227 * 1024
 _BOOKKEEPING_BYTES = 2 * 1024  # They hold the queue of tiles, and the barriers.
@@ -36,28 +38,33 @@ class Plan:
     store_rows: int
     store_buffers: int
     paces_stores: bool
+    whole_operands: WholeOperands | None
 
     @property
     def outputs(self) -> Outputs:
         return _outputs(self.mainloop, self.store_rows)
 
     @classmethod
-    def of(cls, mainloop: Mainloop, device: Device, fills: bool = False) -> Self:
-        """For a config in which `fault` finds none."""
+    def of(cls, mainloop: Mainloop, device: Device, arrays: Arrays | None = None) -> Self:
+        """For a config in which `fault` finds none. Without `arrays`, it knows of no `fill` and no operand."""
+        fills = arrays is not None and arrays.fill is not None
         problem, config, memory = mainloop.problem, mainloop.config, _SharedMemory(mainloop)
         schedule, size = dataclasses.replace(mainloop.schedule, fills=fills), cluster_size(mainloop)
         clusters = schedule.most_tiles if config.split_k > 1 else cluster_count(schedule, size, device)
         # A ring of many short tiles only delays the first of them.
         stages = config.stages or min(memory.most_stages(mainloop.scale_loaders[:1]), max(2 * mainloop.steps, 4))
-        room = memory.room_beside(stages)
+        if whole := arrays and _whole_operands(mainloop, arrays, memory.fewest_store_rows):
+            stages = config.stages or whole.stages_beside(stages, memory.spare_beside)
+            whole = whole.within(memory.spare_beside(stages))
+        room = memory.room_beside(stages) - (whole.bytes if whole else 0)
         scale_loader = next((each for each in mainloop.scale_loaders if each.bytes <= room - memory.for_stores), None)
-        store_rows, strips = memory.store_rows(room), mainloop.mma_tiles // (2 if problem.gating else 1)
+        store_rows = whole.rows if whole else memory.store_rows(room)
+        strips = mainloop.mma_tiles // (2 if problem.gating else 1)
         buffers = min((room - (scale_loader.bytes if scale_loader else 0)) // memory.buffer_bytes(store_rows), 8)
-        # Consumers that take turns spread their stores by themselves.
-        can_pace = (
-            not (config.pingpong or problem.results) and buffers >= ceil_div(mainloop.tallest, store_rows) * strips
-        )
+        # Consumers that take turns spread their stores by themselves. Gathers and whole operands need the warp.
+        can_pace = not config.pingpong and buffers >= ceil_div(mainloop.tallest, store_rows) * strips
         can_pace &= all(stores_by_tma(each, COLUMNS) and not each.is_transposed for each in problem.outputs)
+        can_pace &= not (problem.results or whole or producer.gathers(mainloop.loaders))
         return cls(
             mainloop=mainloop,
             schedule=schedule,
@@ -71,11 +78,19 @@ class Plan:
             store_rows=store_rows,
             store_buffers=buffers,
             paces_stores=can_pace and schedule.most_tiles > 2 * clusters,
+            whole_operands=whole,
         )
 
 
 def _outputs(mainloop: Mainloop, rows: int) -> Outputs:
     return Outputs(mainloop.problem, CONSUMERS, rows, COLUMNS, mainloop.swap_ab)
+
+
+def _whole_operands(mainloop: Mainloop, arrays: Arrays, rows: int) -> WholeOperands | None:
+    problem, config = mainloop.problem, mainloop.config
+    if not (config.loads_ahead or problem.is_extended) or config.split_k > 1:
+        return None
+    return WholeOperands.of(problem, arrays, rows, COLUMNS, mainloop.schedule.tile_n // COLUMNS)
 
 
 def cluster_size(mainloop: Mainloop) -> int:
@@ -101,7 +116,7 @@ class _SharedMemory:
     mainloop: Mainloop
 
     def room_beside(self, stages: int) -> int:
-        split, by_row = reduction(self.mainloop), _outputs(self.mainloop, self._fewest_store_rows).reduction_bytes
+        split, by_row = reduction(self.mainloop), _outputs(self.mainloop, self.fewest_store_rows).reduction_bytes
         return _SHARED_BYTES - _BOOKKEEPING_BYTES - stages * self._stage_bytes - (split.bytes if split else 0) - by_row
 
     @property
@@ -113,7 +128,7 @@ class _SharedMemory:
         return CONSUMERS * rows * COLUMNS * sum(each.dtype.itemsize for each in staged(self.mainloop.problem))
 
     @property
-    def _fewest_store_rows(self) -> int:
+    def fewest_store_rows(self) -> int:
         if self.mainloop.has_whole_fragments:
             return self.mainloop.row_multiple
         stored = (each for each in self.mainloop.problem.outputs if not each.is_summed)
@@ -122,7 +137,11 @@ class _SharedMemory:
     @property
     def for_stores(self) -> int:
         """The fewest bytes that they need."""
-        return self.buffer_bytes(self._fewest_store_rows) * (1 if self.mainloop.has_whole_fragments else 2)
+        return self.buffer_bytes(self.fewest_store_rows) * (1 if self.mainloop.has_whole_fragments else 2)
+
+    def spare_beside(self, stages: int) -> int:
+        """What is left once stores and scales have the least that serves them well."""
+        return self.room_beside(stages) - self.for_stores - sum(each.bytes for each in self.mainloop.scale_loaders[2:3])
 
     def most_stages(self, scale_loaders: Sequence[ScaleLoader]) -> int:
         room = self.room_beside(0) - self.for_stores - sum(each.bytes for each in scale_loaders)
@@ -130,7 +149,7 @@ class _SharedMemory:
 
     def store_rows(self, room: int) -> int:
         """An epilogue that is not hidden takes fewer and larger steps, where there is room."""
-        config, rows = self.mainloop.config, self._fewest_store_rows
+        config, rows = self.mainloop.config, self.fewest_store_rows
         if self.mainloop.has_whole_fragments:
             return rows
         if any(each.is_transposed for each in self.mainloop.problem.outputs):  # Only whole fragments can go by TMA.
@@ -142,7 +161,7 @@ class _SharedMemory:
 def fault(mainloop: Mainloop) -> str | None:
     """The first field of its config that cannot work, with its limit."""
     problem, config, refuse = mainloop.problem, mainloop.config, functools.partial(refusal, mainloop.config)
-    for field in ("pingpong", "sort_groups"):
+    for field in ("pingpong", "sort_groups", "loads_ahead"):
         if type(getattr(config, field)) is not bool:
             return refuse(field, "True or False")
     for field in ("cluster_m", "cluster_n"):

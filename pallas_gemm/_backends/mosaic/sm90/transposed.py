@@ -21,8 +21,10 @@ def why_not(product: Problem) -> str | None:
         return "unless the weights are [N, K], of 16 or 32 bits"
     if product.batch * product.n > LARGEST_AXIS:
         return "for more than 2^30 lines of weights"
-    if product.gating or product.operand_kinds or product.results:
-        return "for an epilogue with gating, operands or several results"
+    if product.gating or product.operand_kinds:
+        return "for an epilogue with gating or operands"
+    if product.is_extended:
+        return "for gathered rows or several results"
     return None
 
 

@@ -18,7 +18,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, SLICE_BYTES, Operand
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Target
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import EqualSteps, KRanges
 from pallas_gemm._backends.mosaic.sm100.epilogue import Epilogue
-from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
+from pallas_gemm._backends.mosaic.sm100.loaders import WeightLoader, row_loader
 from pallas_gemm._backends.mosaic.sm100.pipeline import Pipeline, Slots
 from pallas_gemm._backends.mosaic.sm100.tiling import Tiling
 from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div
@@ -134,7 +134,7 @@ class Mainloop(Tiling, abc.ABC):
 
     def loaders(self) -> list[Loader[Any]]:
         """Those of `w` and of `x` come first."""
-        return [WeightLoader(self, self.w), RowLoader(self, self.x)]
+        return [WeightLoader(self, self.w), row_loader(self, self.x)]
 
     def k_ranges(self, refs: Arrays) -> KRanges:
         return EqualSteps(self.steps)

@@ -54,7 +54,8 @@ class BlockScaledMainloop(Mainloop):
         return [*super().loaders(), *self._scale_loaders]
 
     def prepared(self, arrays: Arrays) -> Arrays:
-        x, plain = arrays.x, super().prepared(arrays._replace(x=arrays.x.values))
+        x = operands.with_gathered_scales(arrays.x, arrays.rows)
+        plain = super().prepared(arrays._replace(x=arrays.x.values))
         x = with_leaves(x, scales=x.scales.swapaxes(0, 1))
         if x.global_scale is not None and x.global_scale.size:
             x = with_leaves(x, global_scale=x.global_scale.swapaxes(0, 1))

@@ -69,7 +69,8 @@ class BlockwiseMainloop(PlainMainloop):
             arrays = arrays._replace(w=tuple(map(_with_scales_by_row, arrays.w)))
         if not self._scales_each_row:
             return arrays
-        return arrays._replace(x=with_leaves(arrays.x, scales=operands.aligned(arrays.x.scales.transpose(1, 2, 0))))
+        scales = operands.with_gathered_scales(arrays.x, arrays.rows).scales
+        return arrays._replace(x=with_leaves(arrays.x, scales=operands.aligned(scales.transpose(1, 2, 0))))
 
     def stage_cycles(self, width: int) -> float:
         """With rows as B each column of an accumulator has its own scale, which slows the promotion."""

@@ -14,7 +14,7 @@ from pallas_gemm._backends.mosaic.ops.tcgen05 import Operand, Slot, tensor_memor
 from pallas_gemm._backends.mosaic.ops.tcgen05.decode import Decode
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Mma, Target
 from pallas_gemm._backends.mosaic.ops.weight_scales import Held
-from pallas_gemm._backends.mosaic.sm100.loaders import RowLoader, WeightLoader
+from pallas_gemm._backends.mosaic.sm100.loaders import WeightLoader, row_loader
 from pallas_gemm._backends.mosaic.sm100.mainloops.base import TMEM_COLUMNS, Mainloop, Transform, Work
 from pallas_gemm._backends.mosaic.sm100.pipeline import Slots
 from pallas_gemm._core import Arrays, Problem, Ref, Scalar, round_up
@@ -62,7 +62,7 @@ class DecodingMainloop(Mainloop):
         yield dataclasses.replace(refitted, tile_m=tile_m - step)
 
     def loaders(self) -> list[Loader[Any]]:
-        return [WeightLoader(self, self.w, prefetches_scales=True), RowLoader(self, self.x)]
+        return [WeightLoader(self, self.w, prefetches_scales=True), row_loader(self, self.x)]
 
     @property
     def _decoded(self) -> Operand:

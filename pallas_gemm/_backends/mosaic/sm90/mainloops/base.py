@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_gemm._backends.mosaic.epilogue import swapped_layout
 from pallas_gemm._backends.mosaic.loaders import Loader
 from pallas_gemm._backends.mosaic.loaders.fp8_scales import ScaleLoader, ScaleReader
+from pallas_gemm._backends.mosaic.loaders.gathered import GatheredRows
 from pallas_gemm._backends.mosaic.loaders.operands import RowLoader, WeightLoader
 from pallas_gemm._backends.mosaic.ops import accumulators, tma, wgmma
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
@@ -171,7 +172,10 @@ class Mainloop[C](abc.ABC):
         """Those of `w` and of `x` come first."""
         dtype = self.problem.w_dtype
         stage = tma.Rows(self.config.tile_n, self.w_row_bytes // dtype.itemsize, dtype)
-        return WeightLoader(self.schedule, stage), RowLoader(self.schedule, self.x_dtype, self.x_boxes)
+        w, x = WeightLoader(self.schedule, stage), RowLoader(self.schedule, self.x_dtype, self.x_boxes)
+        if self.problem.source_rows is None:
+            return w, x
+        return w, GatheredRows(x.stage, self.config.tile_m, lambda tile: [(tile.row, tile.rows)])
 
     @property
     def scale_loaders(self) -> list[ScaleLoader]:

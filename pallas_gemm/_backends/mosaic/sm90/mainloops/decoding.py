@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic.decode.decoders import Decoder, decoder_for
-from pallas_gemm._backends.mosaic.loaders.operands import RowLoader, WeightLoader, weights_behind
+from pallas_gemm._backends.mosaic.loaders import Loader
+from pallas_gemm._backends.mosaic.loaders.operands import WeightLoader, weights_behind
 from pallas_gemm._backends.mosaic.ops import sync, tma, weight_scales, wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.weight_scales import Held
@@ -98,9 +100,9 @@ class DecodingMainloop(Mainloop[_Scales]):
         return self.depth * self.x_dtype.itemsize // tma.ROW_BYTES
 
     @property
-    def loaders(self) -> tuple[WeightLoader, RowLoader]:
+    def loaders(self) -> tuple[Loader[Any], ...]:
         w, x = super().loaders
-        assert isinstance(w, WeightLoader) and isinstance(x, RowLoader)
+        assert isinstance(w, WeightLoader)
         return dataclasses.replace(w, prefetches_scales=True), x
 
     @property

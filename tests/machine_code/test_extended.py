@@ -1,0 +1,63 @@
+"""The products of an MoE block's training step, at Qwen3's shape."""
+
+import unittest
+
+import jax.numpy as jnp
+import pytest
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm._core.device import Device
+from tests import absent_gpu, extended_products
+from tests.extended_products import backward_product, first_product, result
+from tests.harness import F32, ON_GPU, shaped, stored
+
+_TOKENS, _ROWS, _EXPERTS, _HIDDEN, _WIDTH = 4096, 32768, 128, 2048, 768
+_INDICES = shaped(_ROWS, dtype=jnp.int32)
+_FP8 = "fp8_1x128", "fp8_128x128"
+
+
+def _first(kinds, results):
+    x, w = stored(kinds[0], _TOKENS, _HIDDEN), stored(kinds[1], _EXPERTS, 2 * _WIDTH, _HIDDEN)
+    return {"x": x, "w": w, "rows": _INDICES}, {"gating": "halves", "results": results}
+
+
+def _backward(kinds):
+    x, w = stored(kinds[0], _TOKENS, _HIDDEN), stored(kinds[1], _EXPERTS, _WIDTH, _HIDDEN)
+    operands = *[shaped(_ROWS, 2 * _WIDTH)] * 2, shaped(_ROWS, 1, dtype=F32)
+    return {"x": x, "w": w, "rows": _INDICES, "operands": operands}, backward_product()
+
+
+_PRODUCTS = {
+    "first": lambda: _first((None, None), first_product()),
+    "first_fp8": lambda: _first(_FP8, first_product(format="fp8_1x128")),
+    "first_mxfp4": lambda: _first((None, "mxfp4"), first_product()),
+    "quantized": lambda: _first(_FP8, (result(2, pg.swiglu().fn, format="fp8_1x128"),)),
+    "backward": lambda: _backward((None, None)),
+    "backward_fp8": lambda: _backward(_FP8),
+}
+
+
+def compile_product(capability, name):
+    backend, cores = ("hopper", 132) if capability == 90 else ("blackwell", 148)
+    (arrays, options), device = _PRODUCTS[name](), Device("cuda", f"sm_{capability}", cores)
+
+    def product(arrays, sizes):
+        groups = pg.Groups(sizes, None, None, None)
+        return extended_products.run(backend, None, device, groups=groups, fill=0.0, **arrays, **options)
+
+    return absent_gpu.compile_for(capability, product, arrays, shaped(_EXPERTS, dtype=jnp.int32))
+
+
+@pytest.mark.exhaustive(off_device=True)
+@unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
+class MachineCodeTest(parameterized.TestCase):
+    @parameterized.named_parameters((f"_{sm}_{name}", sm, name) for sm in (90, 100) for name in _PRODUCTS)
+    def test_no_spills_and_no_copies(self, capability, name):
+        compiled = absent_gpu.process_for(capability).submit(compile_product, capability, name).result()
+        self.assertEqual(compiled.launches.count("custom-call"), 1)
+        self.assertIn("UTMASTG", compiled.sass)
+        self.assertEqual(compiled.spilled_bytes, 0)
+        self.assertNotIn("serialized", compiled.report)
+        # There is room for the terms of the row sums, and on Blackwell for the transposed scales of x.
+        self.assertLess(compiled.temporary_bytes, 6 * 2**20)
