@@ -1,5 +1,6 @@
 """The Flax layers: their numbers, NNX's transformations, and Orbax."""
 
+import contextlib
 import dataclasses
 import subprocess
 import sys
@@ -59,8 +60,21 @@ class LinearTest(MoeTestCase):
         assert_near(*([call(layer, x), gradients(layer, x)] for layer in (ours, theirs)), tolerance)
         self.assertLen(pg.explain(ours, x), "dot_general" not in options)
 
+    def test_recipe(self):
+        def products(layer):
+            gradient = jax.grad(lambda layer, x: layer(x).sum(), (0, 1))
+            return [each.product for each in pg.explain(gradient, layer, X)]
+
+        layer = nnx.eval_shape(lambda: nn.Linear(32, 7, recipe="fp8", rngs=rngs()))
+        self.assertEqual(["fp8" in each for each in products(layer)], [True] * 3)
+        layer.dot_general = lambda *_, **__: None
+        with self.assertRaisesRegex(ValueError, "dot_general: .* for recipe='fp8'"):
+            products(layer)
+        with self.assertRaisesRegex(ValueError, "recipe: got 'fp4'"):
+            nn.Linear(32, 7, recipe="fp4", rngs=rngs())
+
     def test_quantized_kernel_is_not_trained(self):
-        layer = built(lambda rngs: nn.Linear(32, 7, bias_init=NORMAL, rngs=rngs))
+        layer = built(lambda rngs: nn.Linear(32, 7, bias_init=NORMAL, recipe="fp8", rngs=rngs))
         kernel = pg.dequantize(pg.quantize(layer.kernel[...].T, "mxfp4")).T
         layer.quantize("mxfp4")
         assert_near(call(layer, X), X @ kernel + layer.bias[...])
@@ -92,6 +106,47 @@ class MoETest(MoeTestCase):
         routes = routes_in_numpy(layer, normalize=False)
         expected = by_loops(X, layer.w_in[...], layer.w_out[...], *routes, np.tanh, X[0, :4, :8], X[1, :4])
         assert_near(call(layer, X), expected)
+
+    def test_a_sigmoid_router_tells_apart_scores_that_round_to_one(self):
+        layer = nnx.eval_shape(lambda: nn.MoE(1, 2, 4, 1, scoring="sigmoid", rngs=rngs()))
+        layer.router.kernel = nnx.Param(jnp.array([[20.0, 21, 23, 22]]))
+        ids, weights = jax.jit(lambda x: layer.route(x))(np.float32([[1], [-10]]))
+        np.testing.assert_array_equal([ids, weights], [[[2], [0]], [[1], [0]]])
+
+    def test_quantizes_the_shared_expert_too_or_nothing(self):
+        def quantized(shared_features):
+            layer = nn.MoE(32, 32, 4, 2, shared_features=shared_features, rngs=rngs())
+            with contextlib.suppress(ValueError):
+                layer.quantize("mxfp4")
+            return [isinstance(w, nn.Quantized) for w in (layer.w_in, layer.w_out, layer.shared.w_in)]
+
+        jax.eval_shape(lambda: self.assertEqual([quantized(64), quantized(40)], [[True] * 3, [False] * 3]))
+
+    @parameterized.parameters(
+        ({"scoring": "tanh"}, "scoring: got 'tanh', expected 'softmax' or 'sigmoid'"),
+        ({"num_groups": 3}, "num_groups: got 3, expected a divisor of num_experts = 4"),
+        ({"num_groups": 4, "top_groups": 1}, "top_groups: got 1, .* enough groups of 1 experts for top_k = 2"),
+        ({"top_groups": 2}, "top_groups: got 2, expected at most num_groups = 1"),
+        ({"shared_features": -1}, "shared_features: got -1"),
+        ({"kernel_init": nnx.with_partitioning(NORMAL, (None,) * 4)}, "initializer: got the partitioning"),
+    )
+    def test_bad_keywords(self, options, message):
+        with self.assertRaisesRegex(ValueError, message):
+            nnx.eval_shape(lambda: nn.MoE(32, 8, 4, 2, **options, rngs=rngs()))
+
+    def test_partitioned_initializers(self):
+        def specs(names):
+            init = nnx.with_partitioning(NORMAL, names, eager_sharding=False)
+            moe = nn.MoE(32, 8, 4, 2, use_bias=True, shared_features=8, kernel_init=init, rngs=rngs())
+            variables = moe.w_out, moe.bias_in, moe.shared.w_in, lora(6, rngs(), a_initializer=init).lora_a
+            self.assertFalse(moe.router.kernel.has_metadata("out_sharding"))
+            return [each.out_sharding for each in variables]
+
+        def check():
+            self.assertEqual(specs(("e", "i", "o")), [("e", "i", "o"), ("e", "o"), ("i", "o"), ("e", "i", "o")])
+            self.assertEqual(specs(("i", "o")), [(None, "i", "o"), (None, "o"), ("i", "o"), (None, "i", "o")])
+
+        jax.eval_shape(check)
 
     def test_balance_loss(self):
         layer, tokens = built(lambda rngs: nn.MoE(4, 2, 4, 1, rngs=rngs)), np.eye(4, dtype=F32)
@@ -142,17 +197,23 @@ def added_by_adapters(a, b, ids, widths):
 
 
 class MultiLoRATest(MoeTestCase):
-    def test_three_projections_on_a_base(self):
+    @parameterized.parameters((1, False), (7, True))
+    def test_three_projections_on_a_base(self, repeats, is_sorted):
+        x, ids = np.tile(X, (repeats, 1, 1)), np.tile(IDS, (repeats, 1))
         layer = built(lambda rngs: lora((10, 3, 3), rngs, scale=0.5, base_module=nn.Linear(32, 16, rngs=rngs)))
 
         def expected(a, b):
-            return X @ layer.base_module.kernel[...] + 0.5 * added_by_adapters(a, b, IDS, (10, 3, 3))
+            once = X @ layer.base_module.kernel[...] + 0.5 * added_by_adapters(a, b, IDS, (10, 3, 3))
+            return jnp.tile(once, (repeats, 1, 1))
 
-        factors, actual = (layer.lora_a[...], layer.lora_b[...]), gradients(layer, X, IDS)
-        assert_near(call(layer, X, IDS), jax.jit(expected)(*factors))
+        factors, actual = (layer.lora_a[...], layer.lora_b[...]), gradients(layer, x, ids)
+        result = np.asarray(jax.jit(expected)(*factors))
+        assert_near(call(layer, x, ids), result)
         wanted = jax.jit(jax.grad(lambda factors: jnp.sin(expected(*factors)).sum()))(factors)
         assert_near((actual["lora_a"], actual["lora_b"]), wanted)
-        self.assertLen(pg.explain(layer, X, IDS), 3, "the base, one product to shrink, and one to expand")
+        assert_near(actual["base_module"]["bias"], np.cos(result).sum(axis=(0, 1)))
+        self.assertLen(pg.explain(layer, x, ids), 3, "the base, one product to shrink, and one to expand")
+        self.assertEqual("pallas_gemm_routing" in str(jax.make_jaxpr(layer)(x, ids)), is_sorted)
 
     def test_one_id_a_sequence(self):
         layer = built(lambda rngs: lora(6, rngs))
@@ -170,6 +231,9 @@ class MultiLoRATest(MoeTestCase):
                 call(layer, X, IDS), of_rows * added_by_adapters(layer.lora_a[...], layer.lora_b[...], IDS, [6])
             )
 
+    def test_scales_are_state_even_if_they_were_traced(self):
+        self.assertIn("scale", nnx.state(nnx.eval_shape(lambda: lora(6, rngs(), scale=[1, 2, 3]))))
+
     @parameterized.parameters(((10, 1),), ((3, 1),), ((6,),))
     def test_a_scale_never_runs_over_rows(self, shape):
         layer = nnx.eval_shape(lambda: lora(6, rngs()))
@@ -183,6 +247,32 @@ class MultiLoRATest(MoeTestCase):
         layer = nnx.eval_shape(lambda: lora(ours, rngs(), base_module=lambda x: x[..., :theirs]))
         with self.assertRaisesRegex(ValueError, rf"base_module: .*\(2, 5, {theirs}\), expected .* width, {ours}"):
             call.lower(layer, X, IDS)
+
+
+class Bfloat16InputTest(MoeTestCase):
+    """The parameters were float32, and so is the result."""
+
+    def quantized(self, kind, rngs, **options):
+        sizes, own = (
+            ((32, 32), {"bias_init": NORMAL}) if kind is nn.Linear else ((32, 32, 4, 2), {"shared_features": 32})
+        )
+        layer = kind(*sizes, **own, **options, rngs=rngs)
+        layer.quantize("mxfp4")
+        return layer
+
+    @parameterized.product(kind=[nn.Linear, nn.MoE], dtype=[None, F32])
+    def test_stays_on_the_fast_kernels_unless_asked(self, kind, dtype):
+        arguments = nnx.eval_shape(lambda: self.quantized(kind, rngs(), dtype=dtype)), X.astype(BF16)
+        with pg.testing.simulate("sm_90"):
+            backends = {each.backend for each in pg.explain(kind.__call__, *arguments) if "mxfp4" in each.product}
+        self.assertEqual({each in ("skinny", "hopper") for each in backends}, {dtype is None})
+        self.assertEqual(jax.eval_shape(kind.__call__, *arguments).dtype, F32)
+
+    @parameterized.parameters((nn.Linear, 1e-5), (nn.MoE, 2.0**-6))
+    @pytest.mark.exhaustive
+    def test_result(self, kind, tolerance):
+        layer, x = built(lambda rngs: self.quantized(kind, rngs)), X.astype(BF16)
+        assert_near(call(layer, x), call(layer, x.astype(F32)), tolerance)
 
 
 def as_a_checkpoint_has_it(variable):

@@ -62,7 +62,7 @@ class Backend(Protocol):
 
 
 class SlotsBackend(Protocol):
-    """It runs the two products of an MoE block without sorting the tokens."""
+    """It runs the two products of an MoE block, or the first alone, without sorting the tokens."""
 
     def why_sort(self, products: Sequence[Slots], device: Device) -> str | None:
         """Why it cannot run them, or why sorting is faster."""
@@ -75,7 +75,7 @@ class SlotsBackend(Protocol):
         arrays: Sequence[Arrays],
         configs: Sequence[Any],
         ids: jax.Array,
-        weights: jax.Array,
+        weights: jax.Array | None,
         device: Device,
     ) -> jax.Array: ...
 

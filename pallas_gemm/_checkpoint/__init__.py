@@ -4,7 +4,7 @@
 the table of what writers store, `modules` finds a module's row, and `fitting` checks it. The result is `views`, which
 `assembly` combines and `placement` reads onto devices. `load` ties them together.
 
-The layers read through `linear`, `moe` with its table of `families`, and `peft`.
+The layers read through `linear`, `moe` with its table of `families`, and `peft`, which stacks each `adapter`.
 """
 
 from pallas_gemm._checkpoint.load import load_weight

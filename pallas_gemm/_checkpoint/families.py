@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from pallas_gemm._epilogue import swiglu
 
+_SILU: dict[str, tuple[str, ...]] = {"hidden_act": ("silu", "swish")}
+
 
 class FeedForward(NamedTuple):
     """Modules under a block. Those of the first product are joined along N, and `{}` is an expert's number."""
@@ -26,14 +28,13 @@ class Family:
     shared: FeedForward | None = None
     selection_bias: str | None = None
     # Keys of the config for which other values would mean other arithmetic.
-    supported: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=lambda: _SILU)
+    supported: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=_SILU.copy)
 
 
 def _projections(prefix: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> FeedForward:
     return FeedForward((f"{prefix}.{gate}", f"{prefix}.{up}"), f"{prefix}.{down}")
 
 
-_SILU = {"hidden_act": ("silu", "swish")}
 _FUSED = FeedForward(("experts.gate_up_proj",), "experts.down_proj")
 _FUSED_OR_NOT = _FUSED, _projections("experts.{}")
 

@@ -29,18 +29,19 @@ class Affine(NamedTuple):
         return (*lead, rows, columns) if isinstance(self.weight, QArray) else (*lead, columns, rows)
 
 
-def read_linear(path: Any, name: Any, sharding: Placement) -> Affine:
-    """`sharding` is that of `[N, K]`."""
+def read_linear(path: Any, name: Any, sharding: Placement) -> tuple[Affine, tuple[int, ...]]:
+    """The joined modules, and the N of each. `sharding` is that of `[N, K]`."""
     names, checkpoint = [each.removesuffix(".weight") for each in checked_names(name)], Checkpoint(path)
-    for each in names:
-        if len((module := find_module(checkpoint, each)).shape) != 2:
+    modules = [find_module(checkpoint, each) for each in names]
+    for module in modules:
+        if len(module.shape) != 2:
             raise ValueError(f"name: got {module.stored}, expected the matrix of a linear layer")
     has_conv1d = any(each in _CONV1D_MODELS for each in checkpoint.config_values("model_type"))
-    if not (has_conv1d and names[0].endswith(_CONV1D_MODULES) and module.format is None):
-        return read_affine(checkpoint, names, sharding)
+    if not (has_conv1d and names[0].endswith(_CONV1D_MODULES) and modules[0].format is None):
+        return read_affine(checkpoint, names, sharding), tuple(module.shape[0] for module in modules)
     parts = [values_of(read_weight(checkpoint, [each], None)).T for each in names]
-    weight = jax.device_put(jnp.concatenate(parts), checked_sharding(sharding))
-    return Affine(weight.T, _bias(checkpoint, names, [len(part) for part in parts], weight))
+    weight, widths = jax.device_put(jnp.concatenate(parts), checked_sharding(sharding)), tuple(map(len, parts))
+    return Affine(weight.T, _bias(checkpoint, names, widths, weight)), widths
 
 
 def read_affine(checkpoint: Checkpoint, names: Sequence[str], sharding: Placement) -> Affine:

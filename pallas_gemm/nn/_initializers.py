@@ -45,7 +45,7 @@ def _annotated(value: jax.Array, init: Initializer, shape: tuple[int, ...], pick
     metadata = dict(drawn[0].metadata)
     if names := metadata.get("out_sharding"):
         if isinstance(names, jax.NamedSharding):
-            names, metadata["mesh"] = names.spec, names.mesh
+            metadata["mesh"], names = names.mesh, names.spec
         metadata["out_sharding"] = pick(_of_three_axes(tuple(names)))
     return dataclasses.replace(drawn[0], raw_value=value, metadata=metadata)
 

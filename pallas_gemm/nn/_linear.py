@@ -11,13 +11,19 @@ from jax import lax
 import pallas_gemm as pg
 from pallas_gemm._checkpoint.linear import Affine, read_linear
 from pallas_gemm._checkpoint.load import Placement
+from pallas_gemm._core import checks
 from pallas_gemm.nn import _weights
 
 
 class Linear(nnx.Linear):
-    """`nnx.Linear` through `pg.matmul`, with the same arguments, `kernel` and `bias`."""
+    """`nnx.Linear` through `pg.matmul`, with the same arguments, `kernel` and `bias`, and with its `recipe`."""
 
     kernel: Any
+    _widths: tuple[int, ...] | None = None  # Of the modules that a loaded layer was joined from.
+
+    def __init__(self, in_features: int, out_features: int, *, recipe: str | None = None, **options: Any) -> None:
+        self.recipe = None if recipe is None else checks.recipe(recipe)
+        super().__init__(in_features, out_features, **options)
 
     @classmethod
     def from_checkpoint(
@@ -31,11 +37,12 @@ class Linear(nnx.Linear):
           dtype: Of the product, and of the parameters that are not quantized. Those default to their stored type.
           sharding: As in `pg.load_weight`: that of the weight as `[out_features, in_features]`.
         """
-        affine = read_linear(path, name, sharding)
+        affine, widths = read_linear(path, name, sharding)
         out_features, in_features = affine.shape
-        options = {"dtype": dtype, "kernel_init": nnx.initializers.zeros}
+        options: dict[str, Any] = {"dtype": dtype, "kernel_init": nnx.initializers.zeros}
         layer = nnx.eval_shape(lambda: cls(in_features, out_features, **options, rngs=nnx.Rngs(0)))
         layer._hold(affine, dtype)
+        layer._widths = widths
         return layer
 
     def _hold(self, affine: Affine, dtype: Any) -> None:
@@ -43,8 +50,8 @@ class Linear(nnx.Linear):
         self.use_bias, self.param_dtype = affine.bias is not None, _weights.loaded_dtype(dtype, *affine)
 
     def quantize(self, format: str) -> None:
-        """Replaces `kernel` with a `Quantized` one of shape `[out_features, in_features]`."""
-        self.kernel = _weights.quantized(self._kernel(self.in_features), format)
+        """Replaces `kernel` with a `Quantized` one of shape `[out_features, in_features]`, which ends any `recipe`."""
+        self.kernel, self.recipe = _weights.quantized(self._kernel(self.in_features), format), None
 
     def _kernel(self, features: int) -> nnx.Variable:
         """`features` is the input's width, which under `shard_map` may be a part of `in_features`."""
@@ -59,6 +66,8 @@ class Linear(nnx.Linear):
         if self.dot_general is not lax.dot_general:
             if transposed:
                 raise ValueError("dot_general: got another function, expected the default for a kernel in nn.Quantized")
+            if self.recipe is not None:
+                raise ValueError(f"dot_general: got another function, expected the default for recipe={self.recipe!r}")
             return super().__call__(inputs, out_sharding)
         out_dtype = self.preferred_element_type
         if transposed and _weights.is_narrow(kernel):
@@ -77,6 +86,7 @@ class Linear(nnx.Linear):
             bias=bias,
             out_dtype=out_dtype,
             precision=self.precision,
+            recipe=self.recipe,
             out_sharding=None if inputs.ndim == 1 else out_sharding,
             transpose_rhs=transposed,
         )

@@ -1,20 +1,22 @@
 """Many low-rank adapters in one batch."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import pallas_gemm as pg
+from pallas_gemm._checkpoint import peft
 from pallas_gemm._core import grouping
-from pallas_gemm._moe import routing
-from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._primitives import array_types
-from pallas_gemm.nn import _initializers, _weights
+from pallas_gemm.nn import _adapters, _initializers, _weights
+from pallas_gemm.nn._linear import Linear
+
+_KERNEL_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+_MOST_UNSORTED_IDS = 64  # Without a sort, an adapter is read again for each id that names it.
 
 
 class MultiLoRA(nnx.Module):
@@ -27,7 +29,8 @@ class MultiLoRA(nnx.Module):
         Q, K and V. Each has a rank of its own, and one launch expands them all.
       num_adapters: An id outside `[0, num_adapters)`, such as -1, means no adapter.
       base_module: The shared projection. Without one, the layer returns only what the adapters add.
-      scale: Often written `alpha / rank`. One number, or one for each adapter.
+      scale: Often written `alpha / rank`. One number, one for each adapter, or one for each of an adapter's
+        columns of `lora_a`.
       dtype: Of the adapters' products. Defaults to one that holds the input and the parameters.
       param_dtype: Of `lora_a` `[num_adapters, in_features, projections * lora_rank]` and of `lora_b`
         `[num_adapters, lora_rank, sum of out_features]`, which are `nnx.LoRAParam`s.
@@ -58,8 +61,34 @@ class MultiLoRA(nnx.Module):
         self.lora_b = nnx.LoRAParam(_initializers.stacked(b_initializer, rngs.params(), b_shape, param_dtype))
         self.base_module = base_module
         self.in_features, self.out_features, self.dtype = in_features, widths, dtype
-        self.scale = jnp.asarray(scale) if isinstance(scale, Sequence) else scale
-        _scales(self.scale, num_adapters)
+        # Flax would take a traced array for a static attribute.
+        self.scale = nnx.data(jnp.asarray(scale)) if isinstance(scale, Sequence | jax.Array) else scale
+        _scales(self.scale, num_adapters, a_shape[-1])
+
+    @classmethod
+    def from_peft(
+        cls,
+        paths: Iterable[str | os.PathLike[str]],
+        names: str | Sequence[str],
+        *,
+        base_module: Callable[[jax.Array], jax.Array] | None = None,
+        dtype: Any = None,
+    ) -> Self:
+        """Reads LoRA adapters that PEFT saved. They may differ in rank, scale and the modules that they adapt.
+
+        Args:
+          paths: Their folders. Adapter i is the i-th.
+          names: The base model's module, or several with one input, whose results then lie side by side.
+          base_module: Those modules, as `Linear.from_checkpoint` reads them.
+          dtype: Of the adapters' parameters and products. The parameters default to their stored type.
+        """
+        a, b, scale, widths = peft.read_adapters(paths, names, _described(base_module), dtype)
+        zeros = nnx.initializers.zeros
+        options = {"dtype": dtype, "param_dtype": a.dtype, "a_initializer": zeros, "b_initializer": zeros}
+        shape = a.shape[1], b.shape[1], widths, len(a)
+        layer = cls(*shape, base_module=base_module, scale=jnp.asarray(scale), **options, rngs=nnx.Rngs(0))
+        layer.lora_a, layer.lora_b = nnx.LoRAParam(jnp.asarray(a)), nnx.LoRAParam(jnp.asarray(b))
+        return layer
 
     def __call__(self, x: jax.Array, adapter_ids: Any) -> jax.Array:
         """`x` is `[..., in_features]`. `adapter_ids` has its leading axes, or the first few: one id a sequence."""
@@ -67,50 +96,47 @@ class MultiLoRA(nnx.Module):
         ids = jnp.asarray(grouping.ids_as_int32("adapter_ids", adapter_ids))
         if ids.shape != x.shape[:-1][: ids.ndim]:
             raise ValueError(f"adapter_ids: got shape {ids.shape}, expected leading axes of x, of shape {x.shape}")
-        ids = jnp.broadcast_to(ids[(..., *[None] * (x.ndim - ids.ndim))], (*x.shape[:-1], 1))
-        added = self._added(jnp.asarray(x), ids)
-        if self.base_module is None:
-            return added
-        base = self.base_module(x)
-        if jnp.shape(base)[-1:] not in ((), added.shape[-1:]):
-            raise ValueError(
-                f"base_module: got a result of shape {base.shape}, expected the adapters' width, {added.shape[-1]}"
-            )
+        x, width = jnp.asarray(x), sum(self.out_features)
+        base = None if self.base_module is None else self.base_module(x)
+        if base is not None and jnp.shape(base)[-1:] not in ((), (width,)):
+            raise ValueError(f"base_module: got a result of shape {base.shape}, expected the adapters' width, {width}")
+        factors = self._factors(x)
+        x, mesh = x.astype(factors.dtype), array_types.mesh_of(map(jax.typeof, jax.tree.leaves((x, ids, factors.a))))
+        if x.size == 0:
+            added = jnp.zeros((*x.shape[:-1], width), x.dtype)
+        elif ids.size > _MOST_UNSORTED_IDS or mesh.explicit_axes or mesh.auto_axes:
+            added = _adapters.sorted_by_adapter(factors, x, ids)
+        elif isinstance(base, jax.Array) and base.shape == (*x.shape[:-1], width) and base.dtype in _KERNEL_DTYPES:
+            return _adapters.unsorted(factors, x, ids, base)
+        else:
+            added = _adapters.unsorted(factors, x, ids, None)
         with jax.numpy_dtype_promotion("standard"):
-            return base + added
+            return added if base is None else base + added
 
-    def _added(self, x: jax.Array, ids: jax.Array) -> jax.Array:
+    def _factors(self, x: jax.Array) -> _adapters.Factors:
         plain = [w for w in map(_weights.value_of, (self.lora_a, self.lora_b)) if not _weights.is_narrow(w)]
         dtype = _weights.computation_dtype(self.dtype, x, *plain)
         held = _weights.oriented((self.lora_a, self.in_features, None), (self.lora_b, None, sum(self.out_features)))
         _weights.require_inputs("lora_a", held[0], self.in_features)
         transposed = any(map(_weights.is_transposed, held))
         a, b = (_weights.matrix(w, dtype, transposed) for w in held)
-        rank, width = b.shape[:0:-1] if transposed else b.shape[1:]
-        splits, scales = tuple(itertools.accumulate(self.out_features[:-1])), _scales(self.scale, len(a))
-        if x.size == 0:
-            return jnp.zeros((*x.shape[:-1], width), dtype)
-        product = functools.partial(pg.grouped_matmul, fill=None, transpose_rhs=transposed)
-
-        def of_part(x: jax.Array, ids: jax.Array) -> jax.Array:
-            routes = routing.route(ids, len(a), use_kernel=True)
-            shrunk = product(routing.spread(x, routes, use_kernel=True), a, routes.groups)
-            planes = array_types.gathered(shrunk, -1).reshape(len(x), len(splits) + 1, rank)
-            rows = product(planes, b, routes.groups, plane_splits=splits)
-            return routing.weighted_sum(rows, _of_rows(scales, ids), routes, dtype)
-
-        return map_over_parts(of_part, x.astype(dtype), ids)
+        scales = _scales(self.scale, len(a), a.shape[-2 if transposed else -1])
+        return _adapters.Factors(a, b, scales, tuple(itertools.accumulate(self.out_features[:-1])), transposed, dtype)
 
 
-def _scales(scale: float | Sequence[float] | jax.Array, adapters: int) -> jax.Array:
+def _described(base: Callable[[jax.Array], jax.Array] | None) -> peft.Base:
+    if base is None:
+        return peft.Base()
+    if isinstance(base, nnx.Linear):
+        return peft.Base(base.in_features, base.out_features, base._widths if isinstance(base, Linear) else None)
+    return peft.Base(trace=lambda inputs: jax.eval_shape(lambda: base(jnp.zeros((1, inputs)))).shape[-1])
+
+
+def _scales(scale: float | Sequence[float] | jax.Array, adapters: int, columns: int) -> jax.Array:
     scales = jnp.asarray(scale, jnp.float32)
-    if scales.size != 1 and scales.shape != (adapters,):
-        raise ValueError(f"scale: got shape {scales.shape}, expected a number, or ({adapters},): one for each adapter")
-    return scales.squeeze()
-
-
-def _of_rows(scales: jax.Array, ids: jax.Array) -> jax.Array:
-    """It selects and sums, because JAX cannot tell how to shard a gather by sharded ids."""
-    if not scales.ndim:
-        return jnp.full(ids.shape, scales)
-    return jnp.where(jax.nn.one_hot(ids, len(scales), dtype=bool), scales[None, None], 0).sum(axis=-1)
+    if scales.size != 1 and scales.shape not in ((adapters,), (adapters, columns)):
+        raise ValueError(
+            f"scale: got shape {scales.shape}, expected a number, or ({adapters},): one for each adapter,"
+            f" or {(adapters, columns)}: one for each of its columns of lora_a"
+        )
+    return scales.squeeze() if scales.size == 1 else scales

@@ -124,7 +124,7 @@ class MoE(FeedForward):
         """
         block = read_block(path, layer, sharding)
         experts, features, width = block.experts[1].shape
-        options = block.keywords | {
+        options: dict[str, Any] = block.keywords | {
             "shared_features": block.shared[1].shape[-1] if block.shared else 0,
             "dtype": dtype,
             "kernel_init": nnx.initializers.zeros,

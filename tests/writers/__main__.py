@@ -7,14 +7,12 @@ import argparse
 import json
 import pathlib
 import re
-import subprocess
-import sys
-import tempfile
 
 import numpy as np
 import safetensors.numpy
 
 import pallas_gemm as pg
+from tests.writers import check
 
 
 def compare(case: pathlib.Path) -> tuple[bool, str]:
@@ -44,13 +42,7 @@ def main() -> None:
     parser.add_argument("python")
     parser.add_argument("writers", nargs="*", help="by default, all")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        script = pathlib.Path(__file__).with_name("write.py")
-        subprocess.run([arguments.python, script, folder, *arguments.writers], check=True, stdout=sys.stderr)
-        results = {case.name: compare(case) for case in sorted(pathlib.Path(folder).iterdir())}
-    for name, (agrees, outcome) in results.items():
-        print(f"{'ok  ' if agrees else 'FAIL'} {name}: {outcome}")
-    sys.exit(not results or not all(agrees for agrees, _ in results.values()))
+    check(arguments.python, "write.py", arguments.writers, compare)
 
 
 if __name__ == "__main__":

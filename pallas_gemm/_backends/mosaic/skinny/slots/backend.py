@@ -43,10 +43,10 @@ def run(
     arrays: Sequence[Arrays],
     configs: Sequence[SkinnyConfig],
     ids: jax.Array,
-    weights: jax.Array,
+    weights: jax.Array | None,
     device: Device,
 ) -> jax.Array:
-    """The result of the first product takes the place of the second's `x`."""
+    """The result of the first product takes the place of the second's `x`. Without `weights`, there is no second."""
     from pallas_gemm._backends.mosaic.skinny.plan import Plan
     from pallas_gemm._backends.mosaic.skinny.slots import kernels
 
@@ -55,6 +55,9 @@ def run(
         plan = Plan(problem, configs[index], operands.gate_and_up_are_interleaved(problem, own.w))
         return products[index], plan, operands.prepared(problem, own, x.dtype)
 
-    ids, weights = ids.ravel(), operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
+    ids = ids.ravel()
     hidden = kernels.first_product(*ready(0, arrays[0].x), ids, device)
+    if weights is None:
+        return hidden
+    weights = operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
     return kernels.second_product(*ready(1, hidden), ids, weights, device)

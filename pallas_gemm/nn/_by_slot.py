@@ -1,0 +1,64 @@
+"""The first product of adapters at decode, on the kernel that `pg.moe` has for few tokens.
+
+That product is narrow and its K is long. This kernel splits K, which a grouped one does not.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import lax
+
+from pallas_gemm import _dispatch
+from pallas_gemm._api import epilogues
+from pallas_gemm._api.call import operand_kind
+from pallas_gemm._core import Arrays, Device, Problem, Slots
+from pallas_gemm._core.device import current_device
+from pallas_gemm._epilogue import Epilogue
+from pallas_gemm._epilogue.program import Program
+from pallas_gemm._primitives.operation import Launch
+from pallas_gemm._primitives.shortcut import take_shortcut
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shrink:
+    slots: Slots
+    device: Device
+
+    def launches(self) -> list[Launch]:
+        return [Launch(self.slots, _dispatch.choose_for_slots(self.slots, self.device))]
+
+    def run(self, arrays: tuple[jax.Array, ...]) -> jax.Array:
+        (x, a, ids, scales), [launch] = arrays, self.launches()
+        scales = scales.reshape(len(a), 1, -1) if scales.ndim else lax.expand_dims(scales, range(3))
+        operands, backend = Arrays(x, (a,), (), (scales,), None, None), _dispatch.load_slots_backend()
+        return backend.run([self.slots], [operands], [launch.choice.config], ids, None, self.device)[:, 0]
+
+
+def by_slot_or(
+    grouped: Callable[[], jax.Array], x: jax.Array, a: jax.Array, ids: jax.Array, scaled: Epilogue, transposed: bool
+) -> jax.Array:
+    """Row i of `x` times `a[ids[i]]`, through an epilogue whose one operand is the scales. `grouped` means the same."""
+    (k, n), device = a.shape[1:][:: -1 if transposed else 1], current_device()
+    program = epilogues.read(scaled, (len(x), n), may_reuse=False)[1]
+    assert isinstance(program, Program)
+    problem = Problem(
+        batch=len(x),
+        m=1,
+        n=n,
+        k=k,
+        experts=len(a),
+        groups=None,
+        x_dtype=x.dtype,
+        w_dtype=a.dtype,
+        out_dtype=x.dtype,
+        precision=None,
+        transpose_rhs=transposed,
+        transpose_out=False,
+        program=program,
+        operand_kinds=tuple(map(operand_kind, scaled.operands)),
+    )
+    slots = Slots(problem, tokens=len(x), x_rounding=None, adds=False)
+    if _dispatch.load_slots_backend().why_sort([slots], device):
+        return grouped()
+    return take_shortcut(_Shrink(slots, device), (x, a, ids, *jax.tree.leaves(scaled)), grouped)

@@ -1,0 +1,46 @@
+"""`nn.MultiLoRA` for few ids, on a Hopper GPU or in the emulator."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from flax import nnx
+
+import pallas_gemm as pg
+from pallas_gemm import nn
+from tests.harness import BF16, F32, ON_GPU, ProductTest
+from tests.moe_oracle import assert_near
+from tests.oracle import wide
+
+
+@pytest.mark.exhaustive
+class AdaptersTest(ProductTest):
+    backend = "hopper"
+    is_emulated = not ON_GPU
+
+    @parameterized.parameters(((5,), (), BF16), ((5,), (3,), F32), ((5,), (3, 48), None), ((5, 3), (3,), BF16))
+    def test_two_launches(self, lead, scale_shape, base_dtype):
+        inputs, widths, ids = 1032, (72, 8, 16), np.array([2, -1, 0, 2, 3], np.int32)
+        x, base = self.random(*lead, inputs), self.random(*lead, 96, dtype=base_dtype or F32) * bool(base_dtype)
+        a, b = self.random(3, inputs, 48, scale=inputs**-0.5), self.random(3, 16, 96, scale=0.25)
+        scale, expected = self.rng.uniform(1, 2, scale_shape).astype(F32), wide(base)
+        for row in (0, 2, 3):
+            shrunk = np.split(wide(x[row]) @ wide(a[ids[row]]) * (scale[ids[row]] if scale.ndim else scale), 3, -1)
+            parts = zip(shrunk, np.split(wide(b[ids[row]]), np.cumsum(widths)[:-1], -1), strict=True)
+            expected[row] += np.concatenate([left @ right for left, right in parts], -1)
+        a[1] = b[1] = x[1] = np.nan
+
+        @jax.jit
+        def serve(x, ids, a, b, scale, base):
+            layer = nnx.eval_shape(lambda: nn.MultiLoRA(inputs, 16, widths, 3, rngs=nnx.Rngs(0)))
+            layer.lora_a, layer.lora_b, layer.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), nnx.data(scale)
+            layer.base_module = base_dtype and (lambda _: base.astype(base_dtype))
+            return layer(x, ids)
+
+        arguments = x, ids, a, b, scale, jnp.asarray(base)
+        self.assertEqual(pg.explain(serve, *arguments)[0].product.startswith("by slot"), len(lead) == 1)
+        result = self.by_kernels(2, serve, *arguments)
+        self.assertEqual(result.dtype, base_dtype or BF16)
+        assert_near(result, expected, 2.0**-7)
+        np.testing.assert_array_equal(wide(result[[1, 4]]), expected[[1, 4]])
