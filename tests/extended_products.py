@@ -45,10 +45,10 @@ def backward_terms(sigmoid, cotangent, gate, up, weight):
 
 
 def backward_product():
-    """Its operands are the pre-activations' two halves, and the routing weights."""
+    """Its operands are gate, up, and the routing weights."""
     terms = [lambda *inputs, at=at: backward_terms(jax.nn.sigmoid, *inputs)[at] for at in range(4)]
     results = result(4, *terms[:2]), result(4, terms[2]), result(4, terms[3], dtype=F32, is_summed=True)
-    return {"results": results, "operand_kinds": ("first_half", "second_half", "array")}
+    return {"results": results, "operand_kinds": ("array",) * 3}
 
 
 def described(x, w, groups=None, rows=None, operands=(), bias=(), fill=None, **fields):

@@ -70,6 +70,8 @@ def why_too_long(*axes: int) -> str | None:
 
 
 def why_no_decoder(problem: Problem, *encodings: str, scales_for_all_of_k: bool = False) -> str | None:
+    if jnp.float8_e4m3fnuz in (problem.x_dtype, problem.w_dtype) and "e4m3fnuz" not in encodings:
+        return "it has no decoder for float8_e4m3fnuz"
     for format in filter(None, (problem.x_format, problem.w_format)):
         if format.encoding.name not in encodings:
             return f"it has no decoder for {format.encoding.name}, the encoding of {format.name!r}"

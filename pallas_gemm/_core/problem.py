@@ -15,8 +15,7 @@ from pallas_gemm._epilogue import Gating
 from pallas_gemm._epilogue.program import IDENTITY, Program
 from pallas_gemm._formats import Format
 
-# A half is of an array with twice the result's columns. Only a backend's `run_extended` gets one.
-type OperandKind = Literal["array", "per_expert", "row", "column", "first_half", "second_half"]
+type OperandKind = Literal["array", "per_expert", "row", "column"]
 
 
 class Arrays(NamedTuple):

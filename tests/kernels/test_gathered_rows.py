@@ -41,7 +41,9 @@ class GatherTest(ExtendedTest):
         """With whole operands and scales, the fewest warps are left to gather."""
         x, w, rows = self.operand(kinds[0], _TOKENS, 72), self.operand(kinds[1], self.EXPERTS, 128, 72), self.indices()
         saved, weights = self.random(self.M, 256), self.random(self.M, 1, dtype=F32)
-        of_saved, *_ = self.grouped(None, x, w, rows=rows, operands=(saved, saved, weights), **backward_product())
+        of_saved, *_ = self.grouped(
+            None, x, w, rows=rows, operands=(*np.hsplit(saved, 2), weights), **backward_product()
+        )
         sums = self.sums(numbers(x)[rows.clip(0, _TOKENS - 1)], w)
         terms = backward_terms(oracle.sigmoid, sums, *np.hsplit(oracle.wide(saved), 2), weights)
         self.assert_filled(of_saved, np.hstack(terms[:2]), BF16, 0 if kinds == _PLAIN else 0.02)

@@ -40,7 +40,7 @@ class OutputsTest(ExtendedTest):
     def check_backward_product(self, config, n=128, kinds=_PLAIN):
         (x, w), saved, weights = self.operands(kinds, n), self.random(self.M, 2 * n), self.random(self.M, 1, dtype=F32)
         of_saved, weighted, of_weights = self.grouped(
-            config, x, w, operands=(saved, saved, weights), **backward_product()
+            config, x, w, operands=(*np.hsplit(saved, 2), weights), **backward_product()
         )
         terms = backward_terms(oracle.sigmoid, self.sums(x, w), *np.hsplit(oracle.wide(saved), 2), weights)
         slack = 0 if kinds == _PLAIN else 0.02

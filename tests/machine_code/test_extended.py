@@ -24,7 +24,7 @@ def _first(kinds, results):
 
 def _backward(kinds):
     x, w = stored(kinds[0], _TOKENS, _HIDDEN), stored(kinds[1], _EXPERTS, _WIDTH, _HIDDEN)
-    operands = *[shaped(_ROWS, 2 * _WIDTH)] * 2, shaped(_ROWS, 1, dtype=F32)
+    operands = *[shaped(_ROWS, _WIDTH)] * 2, shaped(_ROWS, 1, dtype=F32)
     return {"x": x, "w": w, "rows": _INDICES, "operands": operands}, backward_product()
 
 

@@ -85,8 +85,6 @@ class TileEpilogue:
             axis, first = (1, tile.row + top) if kind == "row" else (0, self._column(strip))
             return fragments.indices(self._layout, self._rows, axis, first)
         start = tile.expert if kind == "per_expert" else tile.batch, tile.row + top, self._column(strip)
-        if kind == "second_half":
-            start = *start[:2], start[2] + self.problem.out_n
         return fragments.load(self._layout, self._rows, self.refs.operands[position], start)
 
     def load_ahead(self) -> list[ColumnInputs]:

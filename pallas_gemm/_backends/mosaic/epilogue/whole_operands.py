@@ -31,7 +31,6 @@ class OperandBuffers(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WholeOperands:
-    problem: Problem
     dtypes: tuple[tuple[int, np.dtype], ...]  # Each comes after its operand's position.
     rows: int
     columns: int
@@ -43,13 +42,13 @@ class WholeOperands:
         """Those that TMA can load, if there are any. The epilogue reads all others straight from global memory."""
 
         def is_whole(kind: str, array: jax.Array) -> bool:
-            if kind not in ("array", "first_half", "second_half") or array.dtype not in FLOATS or 1 in array.shape[1:]:
+            if kind != "array" or array.dtype not in FLOATS or 1 in array.shape[1:]:
                 return False
             return not any(end * array.dtype.itemsize % ALIGNMENT_BYTES for *_, end in problem.planes)
 
         pairs = enumerate(zip(problem.operand_kinds, arrays.operands, strict=True))
         dtypes = tuple((position, np.dtype(array.dtype)) for position, (kind, array) in pairs if is_whole(kind, array))
-        return cls(problem, dtypes, rows, columns, across) if dtypes else None
+        return cls(dtypes, rows, columns, across) if dtypes else None
 
     @property
     def _stages(self) -> list[tma.Rows]:
@@ -93,10 +92,10 @@ class WholeOperands:
             down, boxes = quotient(number, self.across), []
             row, column = tile.row + down * self.rows, tile.column + (number - down * self.across) * self.columns
             for (position, _), stage, target in zip(self.dtypes, self._stages, buffers.boxes, strict=True):
-                source, is_second = refs.operands[position], self.problem.operand_kinds[position] == "second_half"
-                lead, left = tile.batch if len(source) > 1 else 0, column + is_second * self.problem.out_n
+                source = refs.operands[position]
+                lead = tile.batch if len(source) > 1 else 0
                 for box in range(stage.height // self.rows):
-                    start, top = (lead, row, left + box * stage.elements), slot * stage.height + box * self.rows
+                    start, top = (lead, row, column + box * stage.elements), slot * stage.height + box * self.rows
                     boxes.append(tma.Box(source, start, 1, self.rows, target, top))
             ring.wait_until_empty(slot, first + number)
             tma.load(boxes, ring.full, ring.full_index(slot, reader(number)))

@@ -149,8 +149,9 @@ def launch(
             _interpreting.reset(token)
 
     if not simulated:
-        # Without the barrier, XLA fails to compile a program that updates a slice of the result.
-        return lax.optimization_barrier(call(*leaves))
+        # Without the barrier, XLA fails to compile a program that updates a slice of the result. With one
+        # around several results, it prints a warning.
+        return jax.tree.map(lax.optimization_barrier, call(*leaves))
     from pallas_gemm._compat.interpreter import Interpreter  # Late, so that a real kernel does not depend on it.
 
     # A callback keeps the interpreter's ordered effects out of the caller's program.
