@@ -9,45 +9,50 @@ import jax.numpy as jnp
 from flax.nnx import VariableMetadata
 from jax.nn.initializers import Initializer
 
+type Drawn = jax.Array | VariableMetadata[Any]
 type _Names = tuple[Any, Any, Any]  # Of the mesh axes that shard a stack, its inputs and its outputs.
 
 
-def stacked(init: Initializer, key: jax.Array, shape: tuple[int, int, int], dtype: Any) -> Any:
+def stacked(init: Initializer, key: jax.Array, shape: tuple[int, int, int], dtype: Any) -> Drawn:
     """Draws each matrix by itself, so that their number does not count towards the fan-in."""
-    keys = jax.random.split(key, shape[0])
-    values = jax.vmap(lambda key: _bare(init(key, shape[1:], dtype)))(keys)
-    return _annotated(values, init, shape[1:], lambda names: names)
+    annotations = []
+
+    def draw(key: jax.Array) -> jax.Array:
+        drawn = init(key, shape[1:], dtype)
+        annotations.append(_annotated(None, drawn, slice(None)))
+        return _bare(drawn)
+
+    return _annotated(jax.vmap(draw)(jax.random.split(key, shape[0])), annotations[0], slice(None))
 
 
-def single(init: Initializer, key: jax.Array, shape: tuple[int, int], dtype: Any) -> Any:
+def single(init: Initializer, key: jax.Array, shape: tuple[int, int], dtype: Any) -> Drawn:
     """A matrix that is partitioned like each one of a stack."""
-    return _annotated(_bare(init(key, shape, dtype)), init, shape, lambda names: names[1:])
+    drawn = init(key, shape, dtype)
+    return _annotated(_bare(drawn), drawn, slice(1, None))
 
 
-def stacked_zeros(init: Initializer, shape: tuple[int, int, int], dtype: Any) -> Any:
-    """The biases of a stack of that shape."""
-    return _annotated(jnp.zeros(shape[::2], dtype), init, shape[1:], lambda names: names[::2])
+def biases_of(stack: Drawn, dtype: Any) -> Drawn:
+    return _annotated(jnp.zeros(_bare(stack).shape[::2], dtype), stack, slice(None, None, 2))
 
 
 def unpartitioned(init: Initializer) -> Callable[..., jax.Array]:
     return lambda *args: _bare(init(*args))
 
 
-def _bare(drawn: Any) -> jax.Array:
+def _bare(drawn: Drawn) -> jax.Array:
     return drawn.raw_value if isinstance(drawn, VariableMetadata) else drawn
 
 
-def _annotated(value: jax.Array, init: Initializer, shape: tuple[int, ...], pick: Callable[[_Names], Any]) -> Any:
-    drawn: list[Any] = []
-    jax.eval_shape(lambda: drawn.append(init(jax.random.key(0), shape, value.dtype)))
-    if not isinstance(drawn[0], VariableMetadata):
+def _annotated(value: Any, like: Drawn | None, axes: slice) -> Any:
+    """`value` with any metadata of `like`. It has these of the three axes of a stack."""
+    if not isinstance(like, VariableMetadata):
         return value
-    metadata = dict(drawn[0].metadata)
+    metadata = dict(like.metadata)
     if names := metadata.get("out_sharding"):
         if isinstance(names, jax.NamedSharding):
             metadata["mesh"], names = names.mesh, names.spec
-        metadata["out_sharding"] = pick(_of_three_axes(tuple(names)))
-    return dataclasses.replace(drawn[0], raw_value=value, metadata=metadata)
+        metadata["out_sharding"] = _of_three_axes(tuple(names))[axes]
+    return dataclasses.replace(like, raw_value=value, metadata=metadata)
 
 
 def _of_three_axes(names: tuple[Any, ...]) -> _Names:

@@ -81,12 +81,10 @@ class MoE(FeedForward):
         )
         columns = columns_for(hidden_features, activation)
         shapes = (num_experts, features, columns), (num_experts, hidden_features, features)
-        self.w_in, self.w_out = (
-            nnx.Param(_initializers.stacked(kernel_init, rngs.params(), shape, param_dtype)) for shape in shapes
-        )
+        stacks = [_initializers.stacked(kernel_init, rngs.params(), shape, param_dtype) for shape in shapes]
+        self.w_in, self.w_out = map(nnx.Param, stacks)
         self.bias_in, self.bias_out = (
-            nnx.Param(_initializers.stacked_zeros(kernel_init, shape, param_dtype)) if use_bias else nnx.data(None)
-            for shape in shapes
+            nnx.Param(_initializers.biases_of(stack, param_dtype)) if use_bias else nnx.data(None) for stack in stacks
         )
         # It has no gradient, and as a parameter it would still decay.
         self.selection_bias: Any = nnx.data(
