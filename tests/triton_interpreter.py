@@ -59,6 +59,7 @@ def _start():
 
     builder.cast_impl = builder.create_fp_to_fp = lambda self, value, to, *_: handle_of(numbers(value), to.scalar)
     builder.binary_op, builder.create_dot = binary, dot
+    interpreter._mxfp_value_handle_to_float32 = lambda handle: numbers(handle).astype(np.float32)
     for name, function in _LIBRARY.items():
         setattr(libdevice, name, functools.partial(from_library, function))
     np.seterr(all="ignore")

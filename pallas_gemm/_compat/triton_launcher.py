@@ -62,8 +62,9 @@ def build(
     signature = dict(zip(kernel.arg_names, types, strict=True))
     binary = triton.compile(source(kernel, signature, constants, hints), target, options)
     if (need := binary.metadata.shared) > device.shared_bytes:
+        # This is how XLA's own Triton fails, and `tune` then passes over the config.
         limit = f"{need} bytes of shared memory, and {device.arch} has {device.shared_bytes}"
-        raise ValueError(f"config: expected smaller tiles or fewer stages, because the compiled kernel needs {limit}")
+        raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: with this config, the kernel needs {limit}")
     return binary
 
 

@@ -11,6 +11,7 @@ from pallas_gemm._formats.encodings import FP4, FP8, INT4, INT8, Encoding
 type Rounding = Literal["exact", "up", "floor"]
 
 E4M3 = np.dtype(jnp.float8_e4m3fn)
+FNUZ = np.dtype(jnp.float8_e4m3fnuz)  # The FP8 of gfx942. Only plain operands have it.
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 UINT8 = np.dtype(np.uint8)
 FLOAT_SCALES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))

@@ -16,6 +16,10 @@ class TritonConfig(Config):
       stages: The depth of the mainloop's pipeline of loads.
       panel_m: Tiles are visited in panels this many tiles tall, so that operands stay in the L2 cache.
       swap_operands: Puts the weights on the left of the matrix instruction, where Hopper takes them from registers.
+      split_k: Up to this many blocks share a tile's steps, and a second launch adds their sums in a fixed order.
+      split_last_wave: Splits only the tiles that are left over when each multiprocessor has had equally many.
+      packed_decode: Decodes INT4 and INT8 in 16 bits, two at a time.
+      block_scaled: Leaves the scales of MXFP4 and MXFP8 to the GPU's own instructions. It needs the Triton package.
       triton_package: Compiles with the Triton package even on a jax that has Pallas's Triton lowering.
     """
 
@@ -28,4 +32,8 @@ class TritonConfig(Config):
     stages: int = 2
     panel_m: int = 8
     swap_operands: bool = False
+    split_k: int = 1
+    split_last_wave: bool = False
+    packed_decode: bool = False
+    block_scaled: bool = False
     triton_package: bool = False

@@ -147,6 +147,11 @@ class MachineCodeTest(parameterized.TestCase):
     def test_quantized(self, arch, kinds, m, instruction):
         self.check(arch, instruction, *grouped(kinds, m, 5760, 2880))
 
+    @parameterized.parameters(("sm_80", "bfloat16", r"HFMA2\S*\.BF16"), ("gfx942", "float16", "v_pk_add_f16"))
+    @pytest.mark.exhaustive(off_device=True)
+    def test_integers_are_decoded_in_pairs(self, arch, dtype, instruction):
+        self.check(arch, instruction, *grouped((dtype, "int4_1x128+zeros"), 64, 4096, 4096))
+
     @parameterized.product(x=FP8_FORMATS, w=FP8_FORMATS)
     @pytest.mark.exhaustive
     def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):
@@ -194,3 +199,31 @@ class PackageMachineCodeTest(MachineCodeTest):
 
     def check_launches(self, build, count):
         """XLA's share of the program is that of the other class."""
+
+    @parameterized.product(
+        [
+            {"arch": "gfx950", "instruction": "v_mfma_scale_f32"},
+            {"arch": "gfx1250", "instruction": "v_wmma_scale_f32"},
+            {"arch": "sm_120", "instruction": r"[OQ]MMA\.SF"},
+        ],
+        kinds=[("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp8")],
+        m=[64, 16384],
+    )
+    def test_mx_by_mx_is_multiplied_as_stored(self, arch, instruction, kinds, m):
+        build = self.check(arch, instruction, *grouped(kinds, m, 5760, 2880, epilogue=pg.swiglu("interleaved")))
+        self.assertNotRegex(build.assembly, r"(v_mfma|v_wmma)\w*bf16|HMMA")
+
+    @parameterized.product(arch=["gfx950", "gfx1250"], format=["mxfp4", "mxfp8"])
+    def test_mx_is_converted_by_an_instruction(self, arch, format):
+        self.check(arch, rf"v_cvt_scale\w*_bf16_{format[2:]}", *grouped(("bfloat16", format), 64, 5760, 2880))
+
+    @parameterized.product(arch=["gfx942", "sm_90"], shape=[(8, 1024, 8192), (777, 6144, 4096)])
+    def test_splits_of_k_fit_the_device(self, arch, shape):
+        (m, n, k), device = shape, device_named(arch)
+        operands = shaped(m, k), shaped(k, n)
+        with chosen_for(arch), mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
+            pg.explain(functools.partial(pg.matmul, backend="triton", out_dtype=BF16), *operands)
+        *_, config = (each for each in triton.candidate_configs(choose.call_args.args[0], device) if each.split_k > 1)
+        builds = compile_with_package(arch, functools.partial(pg.matmul, config=config), *operands)
+        self.assertEqual([build.spills for build in builds], [0, 0])
+        self.assertNotRegex(builds[0].assembly + builds[1].assembly, r"atomic|ATOM|\bRED")

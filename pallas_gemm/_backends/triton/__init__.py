@@ -5,9 +5,10 @@ from typing import Any
 import jax
 
 from pallas_gemm._backends.operands import allows_tf32, why_no_decoder, why_too_long
+from pallas_gemm._backends.triton.chips import most_blocks, multiplies_on_cuda_cores
 from pallas_gemm._backends.triton.decoders import DECODERS
 from pallas_gemm._backends.triton.defaults import candidate_configs, default_config, gradient_config, gradient_configs
-from pallas_gemm._backends.triton.plan import Plan, gradient_fault, most_blocks, multiplies_on_cuda_cores
+from pallas_gemm._backends.triton.plan import Plan, gradient_fault
 from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
@@ -31,10 +32,10 @@ def why_not(problem: Problem, device: Device) -> str | None:
     axes = problem.batch * problem.m, problem.n, problem.k, problem.groups or 0
     if reason := _why_no_kernel(device, problem.precision, *axes):
         return reason
-    if reason := why_no_decoder(problem, *DECODERS, scales_for_all_of_k=True):
+    if reason := why_no_decoder(problem, *DECODERS, "e4m3fnuz", scales_for_all_of_k=True):
         return reason
     config = default_config(problem, device)
-    tiles = Plan(problem, config, device).schedule(fills=True).most_tiles
+    tiles = Plan(problem, config, device).tiles
     return _TOO_MANY_TILES if tiles > most_blocks(config.warps, device) else None
 
 

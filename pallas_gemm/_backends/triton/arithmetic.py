@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ from jax import lax
 
 from pallas_gemm._backends.triton.launch import audit, native
 from pallas_gemm._core import Scalar
+from pallas_gemm._formats import Format, codec
+from pallas_gemm._formats.qarray import QArray
 
 _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "erf": lax.erf,
@@ -22,6 +25,28 @@ def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: b
     if audit() is None:
         return native().dot(left, right, total, tf32=tf32)
     return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
+
+
+class Stored(NamedTuple):
+    """A tile `[rows, K]` as it is stored: plain, or the bytes of an MX format with the bytes of its scales."""
+
+    values: jax.Array
+    scales: jax.Array | None = None
+    format: Format | None = None
+
+
+def multiply_add_scaled(left: Stored, right: Stored, total: jax.Array) -> jax.Array:
+    """`total + left @ right.T`. Only the Triton package has this operation."""
+    if audit() is None:
+        encodings = tuple(each.format.encoding.name if each.format else "bf16" for each in (left, right))
+        return native().dot_scaled((left.values, left.scales), (right.values.T, right.scales), encodings, total)
+
+    def decoded(values: jax.Array, scales: jax.Array | None, format: Format | None) -> jax.Array:
+        if format is None or scales is None:
+            return values
+        return codec.decode(QArray(values.view(format.values_dtype), scales, format.name), total.dtype)
+
+    return multiply_add(decoded(*left), decoded(*right).T, total, tf32=False)
 
 
 def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Array:

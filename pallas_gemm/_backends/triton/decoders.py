@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_gemm._backends.triton.plan import FNUZ, has_standard_fp8
+from pallas_gemm._backends.triton.chips import has_standard_fp8
 from pallas_gemm._core import Device
-from pallas_gemm._formats import E4M3
+from pallas_gemm._formats import E4M3, FNUZ
 from pallas_gemm._formats.encodings import INT4_ZERO
 
 _TWO_TO_THE_23 = 0x4B000000  # As float32. An integer in its low bits adds to it, which is cheaper than a conversion.
@@ -47,14 +47,20 @@ def as_fnuz(codes: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(_interleaved([(codes >> 8 * byte).astype(jnp.uint8) for byte in range(size)]), FNUZ)
 
 
+def e2m1_as_e4m3(words: jax.Array) -> jax.Array:
+    """The e4m3 code of a 64th of each number."""
+    codes = [((each & 0x07070707) << 2) | ((each & 0x08080808) << 4) for each in (words, words >> 4)]
+    return _interleaved([(each >> shift).astype(jnp.uint8) for shift in range(0, 32, 8) for each in codes])
+
+
 def fp8_as_float16(codes: jax.Array, dtype: np.dtype, device: Device) -> jax.Array:
-    if has_standard_fp8(device):
+    if has_standard_fp8(device) and dtype != FNUZ:
         return lax.bitcast_convert_type(codes, dtype).astype(jnp.float16)
     codes = codes.astype(jnp.uint16)
-    if dtype != E4M3:
+    if dtype not in (E4M3, FNUZ):
         return lax.bitcast_convert_type(codes << 8, jnp.float16)
-    values = lax.bitcast_convert_type(((codes + (codes & 0x80)) << 7), jnp.float16) * 2.0**8
-    return jnp.where((codes & 0x7F) == 0x7F, jnp.nan, values)
+    values = lax.bitcast_convert_type(((codes + (codes & 0x80)) << 7), jnp.float16) * 2.0 ** (8 - (dtype == FNUZ))
+    return jnp.where(codes == 0x80 if dtype == FNUZ else (codes & 0x7F) == 0x7F, jnp.nan, values)
 
 
 def _widen_e2m1(words: jax.Array, _: Device) -> jax.Array:
@@ -86,6 +92,22 @@ DECODERS = {
     "int8": Decoder(_widen_int8, offset=2.0**23 + 128),
     "int4": Decoder(_widen_int4, offset=2.0**23 + INT4_ZERO),
 }
+
+
+def packed_integers(words: jax.Array, bits: int, dtype: np.dtype) -> tuple[jax.Array, float]:
+    """Words of INT8 or INT4 as 16-bit floats, and the offset that those have. Each instruction makes two of them.
+
+    An integer in the low bits of `2**mantissa bits` adds to it. bfloat16 has room for 7, so INT8's sign goes apart.
+    """
+    origin = dtype.type(2.0 ** jnp.finfo(dtype).nmant)
+
+    def fields(mask: int) -> jax.Array:
+        twice = np.uint32(0x10001)
+        pairs = [((words >> shift) & (mask * twice)) | (origin.view(np.uint16) * twice) for shift in range(0, 16, bits)]
+        halves = [(each >> shift).astype(jnp.uint16) for shift in (0, 16) for each in pairs]
+        return _interleaved([lax.bitcast_convert_type(half, dtype) for half in halves])
+
+    return (fields(0x7F) - fields(0x80), 0) if bits == 8 else (fields(0x0F), float(origin) + INT4_ZERO)
 
 
 def cut_to_bfloat16(values: jax.Array) -> jax.Array:

@@ -6,17 +6,27 @@ import math
 from typing import Any
 
 from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
+from pallas_gemm._backends.triton.chips import (
+    computes_in_pairs,
+    has_scaled_instructions,
+    multiplies_on_cuda_cores,
+    uses_mma_sync,
+)
+from pallas_gemm._backends.triton.compilers import uses_package
 from pallas_gemm._backends.triton.plan import (
+    SCALED_TERMS,
     Plan,
     gradient_fault,
     instruction_dtype,
-    multiplies_on_cuda_cores,
-    uses_mma_sync,
+    why_not_block_scaled,
+    why_not_packed,
 )
 from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div
 from pallas_gemm.configs import TritonConfig
 
 _COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.
+_FEWEST_TERMS = 1024  # A shorter share of K would not be worth the second launch.
+_MOST_SHARES = 8
 
 
 def _covering(size: float, smallest: int, largest: int) -> int:
@@ -66,6 +76,36 @@ def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int,
     return height, width
 
 
+def _block_scaled(problem: Problem, config: TritonConfig) -> TritonConfig:
+    tile_k = max(config.tile_k, SCALED_TERMS) if problem.x_format else config.tile_k
+    return dataclasses.replace(config, block_scaled=True, tile_k=tile_k)
+
+
+def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> TritonConfig:
+    """Takes the way of decoding whose mainloop has fewer instructions."""
+    format, has_few_rows = problem.w_format, config.tile_m <= 32
+    if format is None:
+        return config
+    if has_scaled_instructions(device) and why_not_block_scaled(problem, device) is None:
+        # With bfloat16 rows only the conversion is an instruction, and only on AMD.
+        is_shorter = problem.x_format or (has_few_rows and device.platform == "rocm")
+        return _block_scaled(problem, config) if is_shorter else config
+    has_pairs = computes_in_pairs(instruction_dtype(problem, device), device)
+    if format.bits == 4:  # A few rows' sums can take the scales.
+        is_shorter = has_pairs or (has_few_rows and (format.block_k or 0) >= config.tile_k)
+    else:
+        is_shorter = has_pairs and not has_few_rows
+    return dataclasses.replace(config, packed_decode=is_shorter and why_not_packed(problem, device) is None)
+
+
+def _shares_to_fill(plan: Plan, tiles: int | None = None) -> int:
+    """The most shares of each tile that are still one wave. Only the GPU knows how many tiles groups make."""
+    if plan.problem.groups is not None:
+        return 1
+    fitting = plan.device.cores // max(tiles or plan.tiles, 1)
+    return max(min(fitting, plan.problem.k // _FEWEST_TERMS, _MOST_SHARES), 1)
+
+
 def default_config(problem: Problem, device: Device) -> TritonConfig:
     largest = _largest_config(problem, device)
     tile_m, tile_n = _tile(problem, device, largest)
@@ -77,6 +117,9 @@ def default_config(problem: Problem, device: Device) -> TritonConfig:
         # With a stage less, two square tiles share a multiprocessor.
         stages = min(config.stages, 3 if tile_m == tile_n == 128 else 4)
         config = dataclasses.replace(config, warps=4, stages=stages)
+    if device.arch != "sm_90":  # Hopper's defaults have been timed, and only `tune` tries these there.
+        config = _with_decoding(problem, config, device)
+        config = dataclasses.replace(config, split_k=_shares_to_fill(Plan(problem, config, device)))
     if not Plan(problem, config, device).can_pipeline:
         config = dataclasses.replace(config, stages=1)
     while Plan(problem, config, device).pipeline_bytes > device.shared_bytes:
@@ -95,11 +138,30 @@ def _neighbours(default: TritonConfig) -> list[TritonConfig]:
     return [dataclasses.replace(default, **change) for change in changes]
 
 
+def _splits(plan: Plan, largest: TritonConfig) -> list[TritonConfig]:
+    """Splits of every tile while there are few, and splits that fill the last wave, also with the widest tiles."""
+    config, cores = plan.config, plan.device.cores
+    counts = [count for count in (1, 2, 4, _MOST_SHARES) if count * plan.tiles <= 4 * cores and count <= plan.steps]
+    configs = [dataclasses.replace(config, split_k=count) for count in counts]
+    widest = dataclasses.replace(config, tile_n=largest.tile_n, warps=largest.warps if config.tile_m > 64 else 4)
+    for each in (dataclasses.replace(plan, config=tiled) for tiled in (config, widest)):
+        if (left_over := each.tiles % cores) and (count := _shares_to_fill(each, left_over)) > 1:
+            configs.append(dataclasses.replace(each.config, split_k=count, split_last_wave=each.tiles > cores))
+    return configs
+
+
 def candidate_configs(problem: Problem, device: Device) -> list[TritonConfig]:
     """The default, and the valid configs that differ from it in one way."""
     default = default_config(problem, device)
-    configs = [*_neighbours(default), dataclasses.replace(default, swap_operands=not default.swap_operands)]
-    return [config for config in configs if Plan(problem, config, device).fault() is None]
+    flags = ["swap_operands", "packed_decode", *["triton_package"] * (not uses_package(default))]
+    configs = [
+        default,
+        *(dataclasses.replace(default, **{flag: not getattr(default, flag)}) for flag in flags),  # type: ignore[arg-type]
+        dataclasses.replace(default, block_scaled=False) if default.block_scaled else _block_scaled(problem, default),
+        *_splits(Plan(problem, default, device), _largest_config(problem, device)),
+        *_neighbours(default),
+    ]
+    return [config for config in dict.fromkeys(configs) if Plan(problem, config, device).fault() is None]
 
 
 def gradient_configs(problem: WeightGradient, device: Device) -> list[TritonConfig]:

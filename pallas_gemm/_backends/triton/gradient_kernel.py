@@ -8,9 +8,9 @@ from jax import lax
 
 from pallas_gemm._backends.operands import allows_tf32
 from pallas_gemm._backends.triton.arithmetic import multiply_add
+from pallas_gemm._backends.triton.chips import chiplets
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load, store
-from pallas_gemm._backends.triton.plan import chiplets
 from pallas_gemm._backends.triton.tiles import spread_over_chiplets
 from pallas_gemm._core import Device, Groups, Ref, Scalar, WeightGradient, ceil_div, grouping, quotient
 from pallas_gemm._core.spans import by_expert

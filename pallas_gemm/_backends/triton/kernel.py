@@ -1,7 +1,7 @@
 """The Triton kernel: each block finds its tile, sums over K, and stores the epilogue's result."""
 
 import dataclasses
-import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,35 +9,51 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.operands import FLOATS, allows_tf32, as_float, gate_and_up_are_interleaved
-from pallas_gemm._backends.triton import pointwise
-from pallas_gemm._backends.triton.arithmetic import multiply_add, scale_add
+from pallas_gemm._backends.operands import FLOATS, as_float, gate_and_up_are_interleaved
+from pallas_gemm._backends.triton import mainloop, pointwise, split_k
+from pallas_gemm._backends.triton.chips import chiplets
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load_side, store
 from pallas_gemm._backends.triton.operands import Strip
-from pallas_gemm._backends.triton.plan import FNUZ, Plan, chiplets
+from pallas_gemm._backends.triton.plan import Plan
 from pallas_gemm._backends.triton.tiles import find_tile, spread_over_chiplets
-from pallas_gemm._core import SKIPPED, Arrays, Ref, Scalar, Tile, ceil_div
+from pallas_gemm._core import SKIPPED, Arrays, Ref, Scalar, Tile
 
 
 def run(plan: Plan, arrays: Arrays) -> jax.Array:
-    problem, schedule = plan.problem, plan.schedule(fills=arrays.fill is not None)
+    problem, schedule, split = plan.problem, plan.schedule(fills=arrays.fill is not None), plan.split
 
-    def body(block: Scalar, refs: Arrays, out: Ref) -> None:
-        index = spread_over_chiplets(block, schedule.most_tiles, chiplets(plan.device))
-        tile = find_tile(schedule, index, refs.groups)
-        work = _Work(plan, refs, out, tile)
-        if refs.groups is None:
-            work.compute()
-            return
-        pl.when((tile.rows > 0) & (tile.expert != SKIPPED))(work.compute)
-        if refs.fill is not None:
-            pl.when(tile.expert == SKIPPED)(work.fill)
+    def when_live(tile: Tile, work: Callable[[], None]) -> None:
+        return work() if arrays.groups is None else pl.when((tile.rows > 0) & (tile.expert != SKIPPED))(work)
 
+    def sum_a_share(block: Scalar, refs: Arrays, shares: Ref) -> None:
+        assert split is not None
+        index, first, end = split_k.share_of(split, block)
+        work = _Work(plan, refs, shares, find_tile(schedule, index, refs.groups))
+        when_live(work.tile, lambda: split_k.store_share(shares, block, work.sums(first, end)))
+
+    def finish_a_tile(block: Scalar, inputs: tuple[Arrays, Ref | None], out: Ref) -> None:
+        (refs, shares), index = inputs, spread_over_chiplets(block, schedule.most_tiles, chiplets(plan.device))
+        work = _Work(plan, refs, out, find_tile(schedule, index, refs.groups))
+        if split is None:
+            when_live(work.tile, lambda: work.finish(work.sums(0, plan.steps)))
+        elif split.whole_tiles:  # There are then no groups.
+            pl.when(index < split.whole_tiles)(lambda: work.finish(work.sums(0, plan.steps)))
+            pl.when(index >= split.whole_tiles)(lambda: work.finish(split_k.add_shares(split, shares, index)))
+        else:
+            when_live(work.tile, lambda: work.finish(split_k.add_shares(split, shares, index)))
+        if refs.groups is not None and refs.fill is not None:
+            pl.when(work.tile.expert == SKIPPED)(work.fill)
+
+    inputs, shares, on_device = _prepared(arrays, problem.out_dtype), None, (plan.config, plan.device)
+    if split is not None:
+        parts = 1 + (problem.gating is not None and not gate_and_up_are_interleaved(problem, arrays.w))
+        tile = (plan.config.tile_m, plan.config.tile_n // parts)[plan.order]
+        workspace = jax.ShapeDtypeStruct((split.blocks, parts, *tile), jnp.float32)
+        shares = launch("pallas_gemm_triton_shares", sum_a_share, inputs, workspace, split.blocks, *on_device)
     # XLA casts a float8 result, because Triton saturates where JAX gives NaN.
     out = problem.out if problem.out_dtype in FLOATS else problem.out.update(dtype=jnp.float32)
-    inputs = _prepared(arrays, problem.out_dtype)
-    result = launch("pallas_gemm_triton", body, inputs, out, schedule.most_tiles, plan.config, plan.device)
+    result = launch("pallas_gemm_triton", finish_a_tile, (inputs, shares), out, schedule.most_tiles, *on_device)
     return result.astype(problem.out_dtype)
 
 
@@ -50,11 +66,6 @@ def _prepared(arrays: Arrays, out_dtype: np.dtype) -> Arrays:
         fill = fill.astype(out_dtype).astype(jnp.float32)
     biases = tuple(as_float(bias, jnp.float32) for bias in arrays.bias)
     return arrays._replace(bias=biases, groups=groups, fill=fill)
-
-
-def _factors(scales: list[jax.Array | None]) -> list[jax.Array]:
-    """Shapes the scales of a tile's rows and of its columns so that they broadcast."""
-    return [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,34 +104,14 @@ class _Work:
             return list(jnp.unstack(parts[0].reshape(len(parts[0]), -1, 2), axis=-1))
         return parts
 
-    def _products(self) -> list[jax.Array]:
-        plan, tile, problem, config = self.plan, self.tile, self.plan.problem, self.plan.config
+    def _strips(self) -> tuple[Strip, list[Strip]]:
+        plan, tile, problem = self.plan, self.tile, self.plan.problem
         x = Strip(plan, self.refs.x, (self._rows.shifted(tile.batch * problem.m), tile.plane))
         sources = self._sources(self.refs.w)
-        weights = [Strip(plan, ref, (tile.expert, columns), problem.transpose_rhs) for ref, columns in sources]
-        order = slice(None, None, -1 if config.swap_operands else 1)
-        tf32 = bool(allows_tf32(problem.precision))
+        return x, [Strip(plan, ref, (tile.expert, columns), problem.transpose_rhs) for ref, columns in sources]
 
-        def add_step(step: Scalar, totals: list[jax.Array]) -> list[jax.Array]:
-            rows, row_scales = x.tile(step), x.sum_scales(step)
-
-            def add(w: Strip, total: jax.Array) -> jax.Array:
-                left, right = (rows, w.tile(step))[order]
-                if not (factors := _factors([row_scales, w.sum_scales(step)][order])):
-                    return multiply_add(left, right.T, total, tf32=tf32)
-                sums = multiply_add(left, right.T, jnp.zeros_like(total), tf32=tf32)
-                return scale_add(sums, factors[0] * factors[1] if len(factors) == 2 else factors[0], total)
-
-            return list(map(add, weights, totals))
-
-        totals = [jnp.zeros((config.tile_m, columns.size)[order], jnp.float32) for _, columns in sources]
-        if problem.k:
-            totals = lax.fori_loop(0, ceil_div(problem.k, config.tile_k), add_step, totals)
-        if plan.dtype == FNUZ:  # Both operands were halved.
-            totals = [4 * total for total in totals]
-        factors = [_factors([x.total_scales(), w.total_scales()][order]) for w in weights]
-        totals = [math.prod(each, start=total) for total, each in zip(totals, factors, strict=True)]
-        return [total.T if config.swap_operands else total for total in totals]
+    def sums(self, first: Scalar, end: Scalar) -> list[jax.Array]:
+        return mainloop.sums(self.plan, *self._strips(), first, end)
 
     def _operand(self, kind: str, ref: Ref) -> jax.Array:
         if kind == "row":
@@ -129,9 +120,9 @@ class _Work:
             return self.tile.column + lax.iota(jnp.int32, self._columns.size)[None, :]
         return load_side(ref, self.tile.expert if kind == "per_expert" else self.tile.batch, self._rows, self._columns)
 
-    def compute(self) -> None:
+    def finish(self, totals: list[jax.Array]) -> None:
         problem = self.plan.problem
-        sums = self._gate_and_up(self._products())
+        sums = self._gate_and_up(mainloop.products(self.plan, *self._strips(), totals))
         if self.refs.bias:
             sources = self._sources(self.refs.bias)
             biases = [load_side(ref, self.tile.expert, self._rows, columns) for ref, columns in sources]

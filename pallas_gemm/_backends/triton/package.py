@@ -120,6 +120,12 @@ def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> j
     return _formatted(template, left, right, total, result=total)
 
 
+def dot_scaled(left: Any, right: Any, encodings: tuple[str, str], total: jax.Array) -> jax.Array:
+    """Each operand is its values and its scales, or None. The scales have K last on both sides."""
+    template = "tl.dot_scaled({{}}, {{}}, {!r}, {{}}, {{}}, {!r}, {{}})".format(*encodings)
+    return _formatted(template, *left, *right, total, result=total)
+
+
 def fma(left: jax.Array, right: jax.Array, addend: jax.Array) -> jax.Array:
     return _formatted("tl.fma({}, {}, {})", left, right, addend, result=addend)
 

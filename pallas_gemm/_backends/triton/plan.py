@@ -2,48 +2,71 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.operands import FP8_TERMS, allows_tf32, fp8_meets_fp8
-from pallas_gemm._backends.triton.compilers import uses_package
-from pallas_gemm._compat import triton_launcher
-from pallas_gemm._core import Device, Problem, Schedule, WeightGradient
+from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
+from pallas_gemm._backends.triton.chips import has_scaled_instructions, has_standard_fp8, most_blocks, uses_mma_sync
+from pallas_gemm._backends.triton.compilers import uses_package, why_no_package
+from pallas_gemm._core import Device, Problem, Schedule, WeightGradient, ceil_div
 from pallas_gemm._core.checks import common_dtype
-from pallas_gemm._formats import E4M3, UINT8, ZEROS
-from pallas_gemm._formats.encodings import FP8
+from pallas_gemm._formats import E4M3, E8M0, FNUZ, UINT8, ZEROS, Format
+from pallas_gemm._formats.encodings import FP8, INT4, INT8
 from pallas_gemm.configs import TritonConfig
 
-FNUZ = np.dtype(jnp.float8_e4m3fnuz)
+SCALED_TERMS = 128
+_MOST_SHARES_BYTES = 2**30
 _SIZES = (16, 32, 64, 128, 256)
-
-
-def multiplies_on_cuda_cores(problem: Problem | WeightGradient, device: Device) -> bool:
-    """NVIDIA has no matrix instruction for exact float32. Only a problem in float32 has a precision."""
-    return device.platform == "cuda" and not allows_tf32(problem.precision)
-
-
-def has_standard_fp8(device: Device) -> bool:
-    return device.capability >= 89 or device.arch in ("gfx950", "gfx1250")
-
-
-def uses_mma_sync(device: Device) -> bool:
-    return 0 < device.capability < 90 or device.capability >= 120
-
-
-def chiplets(device: Device) -> int:
-    return 8 if device.arch in ("gfx942", "gfx950") else 1
 
 
 def instruction_dtype(problem: Problem, device: Device) -> np.dtype:
     """The type in which both operands enter the matrix instruction."""
     if not fp8_meets_fp8(problem):
         return common_dtype(problem.x_dtype, problem.w_dtype)
-    if problem.x_dtype == problem.w_dtype and has_standard_fp8(device):
+    if problem.x_dtype == problem.w_dtype != FNUZ and has_standard_fp8(device):
         return problem.x_dtype
-    return FNUZ if problem.x_dtype == problem.w_dtype == E4M3 and device.arch == "gfx942" else np.dtype(jnp.float16)
+    is_e4m3 = {problem.x_dtype, problem.w_dtype} <= {E4M3, FNUZ}
+    return FNUZ if is_e4m3 and device.arch == "gfx942" else np.dtype(jnp.float16)
+
+
+def can_be_packed(format: Format | None, k: int) -> bool:
+    """Whether an operand is integers whose rows are whole words."""
+    return format is not None and format.encoding in (INT4, INT8) and k * format.bits % 32 == 0
+
+
+def why_not_packed(problem: Problem, device: Device) -> str | None:
+    if not any(can_be_packed(format, problem.k) for format in (problem.x_format, problem.w_format)):
+        return "no operand is INT4 or INT8 with rows of whole words"
+    return None if instruction_dtype(problem, device).itemsize == 2 else "the product is in float32"
+
+
+def why_not_block_scaled(problem: Problem, device: Device) -> str | None:
+    x_is_mx, w_is_mx = (each is not None and each.scale_dtype == E8M0 for each in (problem.x_format, problem.w_format))
+    if not (w_is_mx and (x_is_mx or problem.x_dtype == jnp.bfloat16)):
+        return "w must be MXFP4 or MXFP8, and x one of those or bfloat16"
+    if not (has_scaled_instructions(device) or device.arch == "sm_90"):
+        return f"it needs gfx950, gfx1250, SM90 or SM120, and the device is {device.arch}"
+    return why_no_package(device)
+
+
+class Split(NamedTuple):
+    """The first `whole_tiles` tiles are not split. Each of the other `tiles` has `shares` blocks."""
+
+    whole_tiles: int
+    tiles: int
+    steps: int
+    steps_in_share: int
+
+    @property
+    def shares(self) -> int:
+        return ceil_div(self.steps, self.steps_in_share)
+
+    @property
+    def blocks(self) -> int:
+        return self.tiles * self.shares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +84,26 @@ class Plan:
         """A tile has this many columns of the result."""
         return self.config.tile_n // (2 if self.problem.gating else 1)
 
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.problem.k, self.config.tile_k)
+
+    @property
+    def order(self) -> slice:
+        """Puts a pair of something of `x` and something of `w` in the order of the matrix instruction."""
+        return slice(None, None, -1 if self.config.swap_operands else 1)
+
+    @property
+    def tiles(self) -> int:
+        return self.schedule(fills=True).most_tiles
+
+    @property
+    def split(self) -> Split | None:
+        tiles = self.tiles % self.device.cores if self.config.split_last_wave else self.tiles
+        if self.config.split_k == 1 or self.steps < 2 or not tiles:
+            return None
+        return Split(self.tiles - tiles, tiles, self.steps, ceil_div(self.steps, self.config.split_k))
+
     def schedule(self, fills: bool) -> Schedule:
         return Schedule(
             problem=self.problem,
@@ -71,6 +114,16 @@ class Plan:
             panel_m=min(self.config.panel_m, -(-self.problem.m // self.config.tile_m)),
             fills=fills,
         )
+
+    @property
+    def multiplies_mx_as_stored(self) -> bool:
+        return self.config.block_scaled and self.problem.x_format is not None and has_scaled_instructions(self.device)
+
+    @property
+    def widens_e2m1(self) -> bool:
+        """On NVIDIA, Triton has a block-scaled instruction only for two operands of one width."""
+        is_mixed = self.problem.x_format != self.problem.w_format
+        return self.multiplies_mx_as_stored and is_mixed and self.device.platform == "cuda"
 
     @property
     def epilogue_bytes(self) -> int:
@@ -104,8 +157,11 @@ class Plan:
                 row_bytes += max(blocks, 4) if ZEROS in format.sides else 0
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
-            if dtype.itemsize != self.dtype.itemsize or is_transposed or (format and not fp8_meets_fp8(problem)):
+            is_decoded = dtype.itemsize != self.dtype.itemsize or (format and not fp8_meets_fp8(problem))
+            if (is_decoded or is_transposed) and not self.multiplies_mx_as_stored:
                 total += rows * config.tile_k * self.dtype.itemsize
+            elif self.widens_e2m1 and dtype == UINT8:
+                total += rows * config.tile_k
         return total + total // 16 if self.device.arch in ("gfx950", "gfx1250") else total  # They pad their rows.
 
     @property
@@ -130,14 +186,25 @@ class Plan:
         for field, values in allowed.items():
             if type(getattr(config, field)) is not int or getattr(config, field) not in values:
                 return refusal(config, field, f"one of {', '.join(map(str, values))}")
-        for field in ("stages", "panel_m"):
+        for field in ("stages", "panel_m", "split_k"):
             if type(getattr(config, field)) is not int or getattr(config, field) < 1:
                 return refusal(config, field, "a positive integer")
-        for field in ("swap_operands", "triton_package"):
+        against = {
+            "swap_operands": None,
+            "split_last_wave": problem.groups is not None and "only the GPU knows how many tiles the groups make",
+            "packed_decode": why_not_packed(problem, device),
+            "block_scaled": why_not_block_scaled(problem, device),
+            "triton_package": why_no_package(device),
+        }
+        for field, reason in against.items():
             if type(getattr(config, field)) is not bool:
                 return refusal(config, field, "True or False")
-        if config.triton_package and not device.simulated and (reason := triton_launcher.why_not_installed()):
-            return refusal(config, "triton_package", f"False, because {reason}")
+            if getattr(config, field) and reason:
+                return refusal(config, field, f"False, because {reason}")
+        if self.multiplies_mx_as_stored and config.tile_k < SCALED_TERMS:
+            return refusal(config, "tile_k", f"at least {SCALED_TERMS}, the terms of a block-scaled instruction")
+        if self.split and 4 * self.split.blocks * config.tile_m * config.tile_n > _MOST_SHARES_BYTES:
+            return refusal(config, "split_k", "less, because the sums of the shares would take more than 1 GiB")
         if device.arch == "gfx1250" and config.warps == 1 and uses_package(config):
             return refusal(config, "warps", "at least 2, because jaxlib launches 64 threads at a time")
         if config.tile_m * config.tile_n > 256 * config.warps * device.warp_threads:
@@ -149,18 +216,13 @@ class Plan:
             if need > device.shared_bytes:
                 limit = f"{need} bytes of shared memory, and {device.arch} has {device.shared_bytes}"
                 return refusal(config, field, f"less: the tiles need {limit}")
-        if self.schedule(fills=True).most_tiles > most_blocks(config.warps, device):
+        if self.tiles > most_blocks(config.warps, device):
             return refusal(config, "tile_m", "larger tiles, because there are more than one launch can hold")
         return None
 
 
 def gradient_fault(problem: WeightGradient, config: TritonConfig, device: Device) -> str | None:
-    for field in ("swap_operands",):
+    for field in ("swap_operands", "split_k", "split_last_wave"):
         if getattr(config, field) != (usual := getattr(TritonConfig(), field)):
             return refusal(config, field, f"{usual}, because a weight gradient has no such choice")
     return Plan(dataclasses.replace(problem.as_product, precision=problem.precision), config, device).fault()
-
-
-def most_blocks(warps: int, device: Device) -> int:
-    """AMD counts a launch's threads in 32 bits."""
-    return (2**32 - 1) // (warps * device.warp_threads) if device.platform == "rocm" else 2**31 - 2

@@ -1,0 +1,171 @@
+"""The Triton kernel's split of K, its packed decoding and its block-scaled instructions."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm._backends import triton
+from pallas_gemm._backends.triton import compilers
+from pallas_gemm._backends.triton.chips import has_scaled_instructions
+from pallas_gemm._compat import triton_launcher
+from pallas_gemm._core.device import current_device
+from pallas_gemm.configs import TritonConfig
+from tests import oracle
+from tests.contract.test_quantized import BLOCKWISE, QuantizedTest, numbers
+from tests.contract.test_triton import Printed
+from tests.harness import BF16, F16, F32, ON_GPU, ON_HOPPER
+from tests.machine_code.test_triton import grouped, operand
+from tests.triton_compiler import HAS_PACKAGE, chosen_for
+
+SMALL = functools.partial(TritonConfig, tile_m=16, tile_n=32, tile_k=32)
+MX = ("mxfp4", "mxfp8")
+
+
+@pytest.mark.exhaustive
+class SplitTest(QuantizedTest):
+    backend = "triton"
+
+    @parameterized.parameters((2, False), (3, True), (4, False), (100, False))
+    def test_batch_with_bias_and_gate(self, split_k, swap_operands):
+        """K has 9 steps and ends inside the last. Four shares of three steps would leave one empty."""
+        x, w, bias = self.random(2, 20, 264), self.random(2, 264, 80), self.random(80)
+        config = SMALL(tile_n=64, split_k=split_k, swap_operands=swap_operands)
+        result = self.matmul(x, w, bias=bias, epilogue=pg.swiglu(), config=config)
+        self.assert_close(result, oracle.swiglu(*np.split(oracle.dense(x, w) + oracle.wide(bias), 2, axis=-1)))
+
+    @parameterized.parameters(BLOCKWISE, ("bfloat16", "nvfp4"), ("fp8_1xK", "int4_1xK+zeros"))
+    def test_groups_with_rows_to_fill(self, *kinds):
+        x, w = self.operand(kinds[0], 50, 288), self.operand(kinds[1], 3, 40, 288)
+        self.check_grouped(x, w, [19, 0, 26], config=SMALL(split_k=2))
+
+    def test_last_wave(self):
+        """There are two more tiles than multiprocessors."""
+        x, w = self.random(16 * current_device().cores + 20, 72), self.random(72, 24)
+        result = self.matmul(x, w, config=SMALL(split_k=3, split_last_wave=True))
+        self.assert_close(result, oracle.dense(x, w))
+
+    def test_shares_are_added_in_the_order_of_k(self):
+        x, w = np.ones((1, 128), BF16), np.zeros((128, 1), BF16)
+        w[::32, 0] = 2**25, 1, -(2**25), 0.5  # Only from the left is the sum 0.5.
+        self.assertEqual(self.matmul(x, w, out_dtype=F32, config=SMALL(split_k=4))[0, 0], 0.5)
+
+
+@pytest.mark.exhaustive
+class PackedTest(QuantizedTest):
+    backend = "triton"
+
+    @parameterized.product(
+        kind=["int4_1x32", "int4_1x128+zeros", "int4_1xK+zeros", "int8_1x128", "int8_1xK"],
+        dtype=[BF16, F16],
+        scales=[F32, BF16, F16],
+    )
+    def test_every_weight_is_decoded_exactly(self, kind, dtype, scales):
+        """With 16 rows, a scale for 128 terms may wait for the sums. Under one scale, K ends inside a step."""
+        w = self.operand(kind, 40, 72 if "1xK" in kind else 128)
+        w = dataclasses.replace(w, scales=w.scales.astype(scales))
+        self.check_decoded_exactly(w, dtype, SMALL(tile_k=64, packed_decode=True))
+
+    @parameterized.parameters(False, True)
+    def test_both_operands(self, swap_operands):
+        x, w = self.operand("int8_1x128", 30, 256), self.operand("int4_1x128+zeros", 2, 40, 256)
+        self.check_grouped(x, w, [7, 20], config=SMALL(tile_k=128, packed_decode=True, swap_operands=swap_operands))
+
+
+@pytest.mark.exhaustive
+class BlockScaledTest(QuantizedTest):
+    backend = "triton"
+    arch = "sm_120"  # There MXFP4 is widened if it meets MXFP8.
+    config = SMALL(tile_k=128, block_scaled=True)
+
+    def setUp(self):
+        super().setUp()
+        if not ON_GPU:
+            self.enterContext(pg.testing.simulate(self.arch))
+        elif not (HAS_PACKAGE and (has_scaled_instructions(current_device()) or ON_HOPPER)):
+            self.skipTest("needs the Triton package, and a GPU that takes `block_scaled`")
+
+    @parameterized.product(x=["bfloat16", *MX], w=MX, swap_operands=[False, True])
+    def test_grouped(self, x, w, swap_operands):
+        x, w = self.operand(x, 30, 160), self.operand(w, 2, 40, 160)
+        config = dataclasses.replace(self.config, swap_operands=swap_operands)
+        result = self.grouped_matmul(x, w, [19, 11], transpose_rhs=True, out_dtype=F32, config=config)
+        self.assert_close(result, oracle.grouped(numbers(x), numbers(w).mT, oracle.row_experts(30, 2, sizes=[19, 11])))
+
+    @parameterized.parameters(*MX)
+    def test_ends_of_e8m0(self, format):
+        self.check_ends_of_e8m0(format)
+
+    def test_scales_past_the_end_of_k_are_not_read(self):
+        w = self.operand("mxfp4", 40, 96)
+        w.scales.view(np.uint8)[1::2] = 0xFF
+        self.check_dense(self.operand("mxfp8", 3, 96), w)
+
+
+class PrintedSplitTest(Printed, SplitTest):
+    pass
+
+
+class PrintedPackedTest(Printed, PackedTest):
+    pass
+
+
+class PrintedBlockScaledTest(Printed, BlockScaledTest):
+    arch = "sm_120"
+
+
+class ChoiceTest(parameterized.TestCase):
+    def default_and_candidates(self, arch, function, *args):
+        with chosen_for(arch, True), mock.patch.object(triton, "default_config", wraps=triton.default_config) as asked:
+            [entry] = pg.explain(function, *args)
+        return entry.config, triton.candidate_configs(*asked.call_args.args)
+
+    def dense(self, kinds, m, n, k):
+        product = functools.partial(pg.matmul, transpose_rhs=True, backend="triton")
+        return product, operand(kinds[0], m, k), operand(kinds[1], n, k)
+
+    @parameterized.parameters(
+        ("gfx950", ("mxfp8", "mxfp4"), 4096, "block_scaled", True),
+        ("gfx1250", ("bfloat16", "mxfp4"), 8, "block_scaled", True),
+        ("sm_120", ("mxfp4", "mxfp4"), 4096, "block_scaled", True),
+        ("sm_80", ("bfloat16", "int4_1x32"), 512, "packed_decode", True),
+        ("gfx942", ("bfloat16", "bfloat16"), 8, "split_k", 8),
+    )
+    def test_default_elsewhere_is_only_a_candidate_on_hopper(self, arch, kinds, m, field, value):
+        product = self.dense(kinds, m, 1024, 8192)
+        self.assertEqual(getattr(self.default_and_candidates(arch, *product)[0], field), value)
+        default, candidates = self.default_and_candidates("sm_90", *product)
+        self.assertEqual(getattr(default, field), getattr(TritonConfig(), field))
+        self.assertIn(value, [getattr(each, field) for each in candidates])
+
+    def test_tune_is_offered_a_full_last_wave(self):
+        """There are 7 by 24 of the widest tiles. The 36 that are left over on 132 multiprocessors get 3 each."""
+        _, candidates = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 777, 6144, 4096))
+        self.assertIn((256, 3, True), [(each.tile_n, each.split_k, each.split_last_wave) for each in candidates[:16]])
+
+    def test_without_the_package_mx_is_decoded(self):
+        product = grouped(("mxfp4", "mxfp4"), 64, 256, 256)
+        with chosen_for("gfx950"), mock.patch.object(triton_launcher, "why_not_installed", return_value="it is absent"):
+            with mock.patch.object(compilers, "has_pallas_lowering", return_value=True):
+                [entry] = pg.explain(*product)
+            with self.assertRaisesRegex(ValueError, "block_scaled: got True, expected False, because it is absent"):
+                pg.explain(*grouped(("mxfp4", "mxfp4"), 64, 256, 256, config=TritonConfig(block_scaled=True)))
+        self.assertEqual((entry.backend, entry.config.block_scaled), ("triton", False))
+
+    @parameterized.parameters(
+        ("gfx950", "bfloat16", {"split_k": 0}, "split_k: got 0, expected a positive integer"),
+        ("gfx950", "bfloat16", {"split_k": 64}, "split_k: got 64, expected less.*1 GiB"),
+        ("gfx950", "bfloat16", {"split_last_wave": True}, "split_last_wave: got True.*groups"),
+        ("gfx950", "mxfp4", {"packed_decode": True}, "packed_decode: got True.*no operand is INT4 or INT8"),
+        ("gfx950", "nvfp4", {"block_scaled": True}, "block_scaled: got True.*must be MXFP4 or MXFP8"),
+        ("gfx950", "mxfp4", {"block_scaled": True}, "tile_k: got 32, expected at least 128"),
+        ("gfx942", "mxfp4", {"block_scaled": True}, "block_scaled: got True.*the device is gfx942"),
+    )
+    def test_impossible_config(self, arch, kind, fields, message):
+        with pg.testing.simulate(arch), self.assertRaisesRegex(ValueError, message):
+            jax.eval_shape(*grouped((kind, kind), 4096, 4096, 4096, config=TritonConfig(**fields)))
