@@ -14,7 +14,7 @@ from pallas_gemm._dispatch.jax_changes import why_set_aside
 from pallas_gemm.configs import GradientConfig
 
 BY_RULE = GradientConfig()
-_GATHERING = ("xla",)
+_GATHERING = ("hopper", "blackwell", "xla")  # Their kernels take `Gathered` factors.
 _TILE = 128, 256  # So much of a weight gradient keeps one multiprocessor busy.
 _LARGEST_EXPERT = 3  # It is taken to have so many times the mean rows.
 _FEWEST_ROWS = 512  # With fewer in a share, storing its sums takes the time.

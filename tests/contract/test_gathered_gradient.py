@@ -13,7 +13,7 @@ from pallas_gemm._primitives.weight_gradient import Factors, OuterSum
 from pallas_gemm.configs import GradientConfig
 from tests import oracle
 from tests.gradient_oracle import assert_sums, rounded, spread
-from tests.harness import BF16, F16, F32, ProductTest, on_every_backend
+from tests.harness import BF16, F16, F32, ProductTest, on_every_backend, shaped
 
 _TOKENS, _ROWS, _EXPERTS = 50, 315, 4
 _ROUTING = {"offsets": [3, 10, 10, 150, 155, 160, 288, 300, 310], "ids": [2, 1, 0, 4, 3, 2, 0, 1], "active": 7}
@@ -21,7 +21,7 @@ _ROUTING = {"offsets": [3, 10, 10, 150, 155, 160, 288, 300, 310], "ids": [2, 1, 
 
 @on_every_backend
 class GatheredGradient(ProductTest):
-    backends = ("xla",)
+    backends = ("xla", "hopper", "blackwell")
 
     def check(self, gathers, widths=(24, 72), dtype=BF16, recipe=None, **config):
         """Rows of no group point at a token of NaN, and so does one of expert 3. Two live rows point out of bounds."""
@@ -53,7 +53,9 @@ class GatheredGradient(ProductTest):
     def test_left(self):
         self.check((True, False))
 
-    @parameterized.parameters(((False, True), (200, 136), BF16), ((True, True), (13, 77), F16))
+    @parameterized.parameters(
+        ((False, True), (200, 136), BF16), ((True, False), (200, 136), F16), ((True, True), (13, 77), F16)
+    )
     @pytest.mark.exhaustive
     def test_other_factors_and_sizes(self, gathers, widths, dtype):
         self.check(gathers, widths, dtype)
@@ -65,3 +67,23 @@ class GatheredGradient(ProductTest):
     @pytest.mark.exhaustive
     def test_fp8(self):
         self.check((True, False), recipe="fp8")
+
+
+class ChoiceTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("sm_90", None, None, False),
+        ("sm_90", "hopper", None, True),
+        ("sm_90", None, "fp8", True),
+        ("sm_100", None, None, True),
+        ("gfx942", None, None, False),
+    )
+    def test_hopper_gathers_only_when_named(self, arch, backend, recipe, gathers):
+        def gradient(x, dy, tokens, sizes):
+            settings = {"device": current_device(), "backend": backend, "precision": None, "recipe": recipe}
+            operation = OuterSum(**settings, out_dtype=np.dtype(F32), experts=_EXPERTS, kept=())
+            factors = Factors(x, dy, pg.Groups.from_sizes(sizes))
+            return gathered_or(operation, factors, (tokens, None), lambda: jnp.zeros((_EXPERTS, 64, 32)))
+
+        indices = shaped(_ROWS, dtype=jnp.int32), shaped(_EXPERTS, dtype=jnp.int32)
+        with pg.testing.simulate(arch):
+            self.assertLen(pg.explain(gradient, shaped(_TOKENS, 64), shaped(_ROWS, 32), *indices), int(gathers))

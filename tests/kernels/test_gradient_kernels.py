@@ -14,6 +14,7 @@ from absl.testing import parameterized
 import pallas_gemm as pg
 from pallas_gemm._core import WeightGradient
 from pallas_gemm._core.device import SIMULATED_DEVICES, current_device
+from pallas_gemm._core.weight_gradient import Gathered
 from pallas_gemm._dispatch.gradient import choose
 from pallas_gemm.configs import BlackwellConfig, GradientConfig, HopperConfig
 from tests import absent_gpu, oracle
@@ -26,9 +27,9 @@ _ROUTING = {"offsets": [5, 12, 20, 250, 293, 297], "ids": [0, -1, 2, 0, 2]}
 _NEEDS_COMPILER = unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` group, and no GPU")
 
 
-def described(p, q, dtype=BF16, out_dtype=BF16, experts=_EXPERTS, m=_ROWS, recipe=None):
+def described(p, q, dtype=BF16, out_dtype=BF16, experts=_EXPERTS, m=_ROWS, **fields):
     types = {"dtype": np.dtype(dtype), "out_dtype": np.dtype(out_dtype)}
-    return WeightGradient(m=m, p=p, q=q, experts=experts, groups=experts, precision=None, recipe=recipe, **types)
+    return WeightGradient(m=m, p=p, q=q, experts=experts, groups=experts, precision=None, **types, **fields)
 
 
 class TileTest(ProductTest):
@@ -38,7 +39,10 @@ class TileTest(ProductTest):
         owner, groups = oracle.row_experts(_ROWS, _EXPERTS, **_ROUTING), pg.Groups.from_offsets(*_ROUTING.values())
         left, right = (spread(self.rng, _ROWS, width, dtype=problem.dtype) for width in (problem.p, problem.q))
         left[owner < 0] = right[owner < 0] = np.nan
-        result = np.asarray(jax.jit(plan.run)(left, right, groups))
+        order = self.rng.permutation(_ROWS).astype(np.int32)
+        pairs = zip((left, right), problem.gathers, strict=True)
+        factors = (Gathered(each[np.argsort(order)], order) if gathers else each for each, gathers in pairs)
+        result = np.asarray(jax.jit(plan.run)(*factors, groups))
         self.assertEqual(result.dtype, problem.out_dtype)
         if problem.recipe:
             self.assertIsNotNone(plan.seen.format)
@@ -69,6 +73,14 @@ class HopperTileTest(TileTest):
     def test_fp8_tile(self, out_dtype, config):
         self.check(described(201, 136, BF16, out_dtype, recipe="fp8"), HopperConfig(**config))
 
+    @parameterized.parameters(
+        ((True, False), {"tile_m": 192, "tile_n": 128, "cluster_m": 2, "stages": 2}),
+        ((False, True), {"tile_m": 128, "tile_n": 128, "pingpong": False, "cluster_n": 2, "stages": 3}),
+        ((True, False), {"tile_m": 64, "tile_n": 64, "cluster_n": 2}),
+    )
+    def test_gathered_tile(self, gathers, config):
+        self.check(described(200, 136, gathers=gathers), HopperConfig(**config))
+
     @parameterized.parameters((None,), ("fp8",))
     def test_split_rows(self, recipe):
         self.check(described(24, 72, recipe=recipe), HopperConfig(tile_m=64, tile_n=64), splits=5)
@@ -97,6 +109,10 @@ class BlackwellTileTest(TileTest):
     def test_fp8_tile(self, out_dtype, config):
         self.check(described(297, 200, BF16, out_dtype, recipe="fp8"), BlackwellConfig(swap=False, **config))
 
+    @parameterized.parameters((True, False), (False, True))
+    def test_gathered_pair(self, *gathers):
+        self.check(described(296, 200, gathers=gathers), BlackwellConfig(tile_m=256, swap=False, stages=2))
+
     @parameterized.parameters((None,), ("fp8",))
     def test_split_rows(self, recipe):
         self.check(described(24, 72, recipe=recipe), BlackwellConfig(tile_n=64, pair=False, swap=False), splits=5)
@@ -111,13 +127,27 @@ def _compile(capability, experts, m, k, n, has_ids):
     return absent_gpu.compile_for(capability, gradient, shaped(m, k), shaped(m, n), routing, routing)
 
 
+def _compile_named(capability, problem):
+    def gradient(left, right, rows, sizes):
+        _, plan = choose(problem, current_device(), "hopper" if capability == 90 else "blackwell", None)
+        pairs = zip((left, right), problem.gathers, strict=True)
+        return plan.run(*(Gathered(each, rows) if its else each for each, its in pairs), pg.Groups.from_sizes(sizes))
+
+    indices = (shaped(size, dtype=jnp.int32) for size in (problem.m, problem.experts))
+    factors = (shaped(problem.m, width) for width in (problem.p, problem.q))
+    return absent_gpu.compile_for(capability, gradient, *factors, *indices)
+
+
+def _in_its_process(function, capability, *args):
+    if capability == 90:
+        return function(capability, *args)
+    return absent_gpu.process_for(capability).submit(function, capability, *args).result()
+
+
 @_NEEDS_COMPILER
 class MachineCodeTest(parameterized.TestCase):
     def check(self, capability, *case):
-        if capability == 90:
-            compiled = _compile(capability, *case)
-        else:
-            compiled = absent_gpu.process_for(capability).submit(_compile, capability, *case).result()
+        compiled = _in_its_process(_compile, capability, *case)
         for instruction in (r"HGMMA.*tnspA\.tnspB" if capability == 90 else "UTCHMMA", "UTMALDG", "UTMASTG"):
             self.assertRegex(compiled.sass, instruction)
         self.assertEqual(compiled.spilled_bytes, 0)
@@ -136,6 +166,25 @@ class MachineCodeTest(parameterized.TestCase):
     @pytest.mark.exhaustive
     def test_other_tiles(self, capability, case):
         self.check(capability, *case)
+
+    @parameterized.product(capability=[90, 100], gathers=[(True, False), (False, True)], m=[32768, 131072])
+    @pytest.mark.exhaustive
+    def test_gathered_rows(self, capability, gathers, m):
+        compiled = _in_its_process(_compile_named, capability, described(2048, 1536, experts=128, m=m, gathers=gathers))
+        self.assertRegex(compiled.sass, "LDGSTS")
+        self.assertEqual((compiled.spilled_bytes, "serialized" in compiled.report), (0, False))
+        self.assertLess(compiled.temporary_bytes, 2**16)
+
+    @parameterized.product(capability=[90, 100], sizes=[(7168, 4096, 32, 65536), (2048, 1536, 128, 32768)])
+    @pytest.mark.exhaustive
+    def test_fp8(self, capability, sizes):
+        p, q, experts, m = sizes
+        problem = described(p, q, experts=experts, m=m, recipe="fp8", gathers=(True, False))
+        compiled = _in_its_process(_compile_named, capability, problem)
+        self.assertRegex(compiled.sass, "QGMMA" if capability == 90 else "UTCQMMA")
+        self.assertEqual((compiled.spilled_bytes, "serialized" in compiled.report), (0, False))
+        self.assertEqual(compiled.launches.count("custom-call"), 3)
+        self.assertLess(compiled.temporary_bytes, 1.1 * (m + 128 * experts) * (p + q))  # Only the FP8 factors.
 
 
 def _with_gradients(x, w, sizes, dy):

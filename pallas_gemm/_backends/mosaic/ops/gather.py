@@ -61,6 +61,17 @@ class Share(NamedTuple):
         return native(emit, indices, *map(jnp.int32, (first, start, end)), results=[INT] * len(skips))
 
 
+def prefetch(indices: Ref, first: Scalar) -> None:
+    """Brings 256 indices from `first` on into the L1 cache, so that `hold` need not wait for memory."""
+
+    def emit(_: Lowering, memory: MemRef, first: Lowered) -> None:
+        place = (Int.of(first) + ptx.steady_thread_in_warpgroup() % LANES * 8).at_most(len(indices) - 1)
+        ptx.prefetch_l1(ptx.global_address(memory, place.widened()))
+
+    if not interpreting():
+        native(emit, indices, jnp.int32(first))
+
+
 def row_of(held: Sequence[Lowered], line: int, down: Int) -> Int:
     """While a kernel is lowered: the index of this warp's line `line + down`, or a negative one if that is absent."""
     return Int(ptx.shfl("idx", Int.of(held[line // LANES]).value, down + line % LANES))

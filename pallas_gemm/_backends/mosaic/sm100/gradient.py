@@ -17,7 +17,9 @@ _TILES = (256, 256), (128, 256), (256, 128), (128, 128), (128, 64)
 
 
 def _mainloop(problem: WeightGradient, config: BlackwellConfig) -> Mainloop:
-    return (GradientMainloop if problem.format is None else Fp8GradientMainloop)(problem.as_product, config)
+    if problem.format is not None:
+        return Fp8GradientMainloop(problem.as_product, config)
+    return GradientMainloop(problem.as_product, config, factors.gathered_side(problem))
 
 
 def configs(problem: WeightGradient, device: Device) -> list[BlackwellConfig]:

@@ -24,14 +24,12 @@ _OTHER_SHAPES = (
 )
 
 
-def _kind(problem: WeightGradient) -> type[Mainloop]:
-    return GradientMainloop if problem.format is None else Fp8GradientMainloop
-
-
 def _mainloop(problem: WeightGradient, config: HopperConfig) -> Mainloop:
     """Tiles start at whole boxes."""
     whole = dataclasses.replace(config, row_step=round_up(config.row_step, BOX_COLUMNS))
-    return _kind(problem)(problem.as_product, whole)
+    if problem.format is not None:
+        return Fp8GradientMainloop(problem.as_product, whole)
+    return GradientMainloop(problem.as_product, whole, factors.gathered_side(problem))
 
 
 def configs(problem: WeightGradient, device: Device) -> list[HopperConfig]:
@@ -40,7 +38,10 @@ def configs(problem: WeightGradient, device: Device) -> list[HopperConfig]:
 
     rows = round_up(problem.p, BOX_COLUMNS)
     others = [dataclasses.replace(each, tile_m=min(each.tile_m, rows), row_step=BOX_COLUMNS) for each in _OTHER_SHAPES]
-    ranked = dict.fromkeys([*sorted(_kind(problem).shapes(problem.as_product), key=nanoseconds), *others])
+    shapes = (GradientMainloop if problem.format is None else Fp8GradientMainloop).shapes(problem.as_product)
+    if factors.gathered_side(problem) == "x":  # It cannot be multicast, so a pair shares the other factor.
+        shapes = tuple(dataclasses.replace(each, cluster_m=each.cluster_n, cluster_n=1) for each in shapes)
+    ranked = dict.fromkeys([*sorted(shapes, key=nanoseconds), *others])
     return [config for config in ranked if fault(problem, config) is None]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pallas_gemm._backends import is_multiple
 from pallas_gemm._backends.mosaic.loaders import Loader
-from pallas_gemm._backends.mosaic.loaders.factors import BOX_COLUMNS, FactorLoader
+from pallas_gemm._backends.mosaic.loaders.factors import BOX_COLUMNS, FactorLoader, Side
 from pallas_gemm._backends.mosaic.ops.tcgen05 import Operand
 from pallas_gemm._backends.mosaic.ops.tma import ROW_BYTES
 from pallas_gemm._backends.mosaic.pipeline.k_ranges import DEPTH, ExpertRows
@@ -16,8 +16,11 @@ from pallas_gemm._backends.mosaic.sm100.mainloops.plain import PlainMainloop
 from pallas_gemm._core import Arrays
 
 
+@dataclasses.dataclass(frozen=True)
 class GradientMainloop(PlainMainloop):
     """The left factor stands for `x` and the right one for `w`, and the tensor core transposes both."""
+
+    gathered: Side | None = None
 
     kernel_name = "pallas_gemm_blackwell_gradient"
 
@@ -38,7 +41,7 @@ class GradientMainloop(PlainMainloop):
 
     def loaders(self) -> list[Loader[Any]]:
         loader = functools.partial(FactorLoader, dtype=self.x_dtype, is_paired=self.config.pair)
-        return [loader("w", self.w.lines), loader("x", self.x.lines)]
+        return [each.gathering(self.gathered) for each in (loader("w", self.w.lines), loader("x", self.x.lines))]
 
     def k_ranges(self, refs: Arrays) -> ExpertRows:
         return ExpertRows(refs.groups)

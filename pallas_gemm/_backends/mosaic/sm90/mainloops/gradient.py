@@ -5,11 +5,13 @@ The left factor stands for `x` and the right one for `w`, and wgmma transposes b
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jax import lax
 
-from pallas_gemm._backends.mosaic.loaders.factors import BOX_COLUMNS, FactorLoader
+from pallas_gemm._backends.mosaic.loaders import Loader
+from pallas_gemm._backends.mosaic.loaders.factors import BOX_COLUMNS, FactorLoader, Side
 from pallas_gemm._backends.mosaic.ops import wgmma
 from pallas_gemm._backends.mosaic.ops.fragments import SWAPPED
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
@@ -23,7 +25,10 @@ from pallas_gemm.configs import HopperConfig
 _ROWS_FOR_A_CLUSTER = 384  # With fewer, storing the result takes the time, and multicast gains nothing.
 
 
+@dataclasses.dataclass(frozen=True)
 class GradientMainloop(PlainMainloop):
+    gathered: Side | None = None
+
     kernel_name = "pallas_gemm_hopper_gradient"
 
     @staticmethod
@@ -38,11 +43,11 @@ class GradientMainloop(PlainMainloop):
         return tuple(dataclasses.replace(each, tile_m=min(each.tile_m, rows), row_step=BOX_COLUMNS) for each in shapes)
 
     @property
-    def loaders(self) -> tuple[FactorLoader, FactorLoader]:
+    def loaders(self) -> tuple[Loader[Any], ...]:
         config, dtype = self.config, self.problem.w_dtype
-        return FactorLoader("w", config.tile_n, dtype, config.cluster_m), FactorLoader(
-            "x", config.tile_m, dtype, config.cluster_n
-        )
+        w = FactorLoader("w", config.tile_n, dtype, config.cluster_m)
+        x = FactorLoader("x", config.tile_m, dtype, config.cluster_n)
+        return w.gathering(self.gathered), x.gathering(self.gathered)
 
     def k_ranges(self, refs: Arrays) -> ExpertRows:
         return ExpertRows(refs.groups)
