@@ -108,7 +108,8 @@ def all_to_all(kind):
         assert_near(np.stack([shard.data for shard in shards]), np.stack([whole[shard.index] for shard in shards]))
 
 
-def _join(address, rank):
+def one_of_two(folder, address, rank):
+    """Loads half of the experts from `folder`, and prints the tensors that it read. Then exchanges tokens."""
     jax.distributed.initialize(
         address,
         num_processes=2,
@@ -117,18 +118,6 @@ def _join(address, rank):
         cluster_detection_method="deactivate",
         initialization_timeout=120,
     )
-
-
-def all_to_all_of_two(address, rank):
-    _join(address, rank)
-    all_to_all("explicit")
-    print("devices", jax.local_device_count(), "of", jax.device_count())
-    jax.distributed.shutdown()
-
-
-def one_of_two(folder, address, rank):
-    """Loads half of the experts from `folder`, and prints the tensors that it read."""
-    _join(address, rank)
     mesh = jax.make_mesh((2,), ("experts",))
     by_expert = jax.NamedSharding(mesh, P("experts"))
     with mock.patch.object(Tensor, "_fill", autospec=True, side_effect=Tensor._fill) as fill:
@@ -141,9 +130,11 @@ def one_of_two(folder, address, rank):
         result = jax.jit(jax.shard_map(block, in_specs=specs, out_specs=P()))(x, w_in, w_out, ids, weights)
     assert_near(result, by_loops(x, *whole, ids, weights))
     print("read", *sorted({call.args[0].name for call in fill.call_args_list}))
+    all_to_all("explicit")
+    print("exchanged among", jax.process_count())
     jax.distributed.shutdown()
 
 
 if __name__ == "__main__":
-    checks = tokens, tokens_and_width, experts, quantized, all_to_all, all_to_all_of_two, one_of_two
+    checks = tokens, tokens_and_width, experts, quantized, all_to_all, one_of_two
     {check.__name__: check for check in checks}[sys.argv[1]](*sys.argv[2:])

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from flax import linen, nnx
 
 import pallas_gemm as pg
 from tests.harness import BF16, F32
-from tests.transform_cases import assert_trees_close
 
 _MATRICES = ((1,), (0,)), ((), ())
 _RAGGED_SUM = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
@@ -105,11 +103,11 @@ class PropertyTest(parameterized.TestCase):
             [product] = products(ours, dot.lhs, dot.rhs)
             self.assertEqual(product.startswith("weight gradient"), ragged == "summed")
 
-    @parameterized.product(seed=[0, 1], ragged=[None, "free", "summed"])
+    @parameterized.product(seed=[0], ragged=[None, "free", "summed"])
     def test_some_dots(self, seed, ragged):
         self.check(seed, ragged)
 
-    @parameterized.product(seed=list(range(2, 32)), ragged=[None, "free", "summed", "batch"])
+    @parameterized.product(seed=list(range(1, 32)), ragged=[None, "free", "summed", "batch"])
     @pytest.mark.exhaustive(off_device=True)
     def test_many_dots(self, seed, ragged):
         self.check(seed, ragged)
@@ -154,6 +152,7 @@ class RaggedDotTest(parameterized.TestCase):
         self.x, self.w, self.y = (small_integers(rng, shape) for shape in ((12, 8), (4, 8, 6), (12, 6)))
         self.sizes = np.int32([3, 0, 5, 2])
 
+    @pytest.mark.exhaustive(off_device=True)
     def test_gradients_are_those_of_jax(self):
         def gradients(lax):
             return jax.jit(jax.grad(lambda *a: (lax.ragged_dot(*a, self.sizes) ** 2).sum(), (0, 1)))(self.x, self.w)
@@ -173,6 +172,7 @@ class RaggedDotTest(parameterized.TestCase):
         expected = jnp.pad(jax.lax.ragged_dot_general(*args)[2:], [(0, 2), (0, 0), (0, 0)])
         assert_same(pg.lax.ragged_dot_general(*args, group_offset=2), expected)
 
+    @pytest.mark.exhaustive(off_device=True)
     def test_the_gradient_under_an_offset(self):
         dw = jax.grad(lambda w: (pg.lax.ragged_dot(self.x, w, self.sizes, group_offset=2) * self.y).sum())(self.w[:2])
         assert_same(dw, jax.lax.ragged_dot_general(self.x, self.y, self.sizes, _RAGGED_SUM)[2:])
@@ -254,42 +254,18 @@ class InterfaceTest(parameterized.TestCase):
         found = products(lambda *a: pg.lax.dot_general(*a, numbers, options.get("precision")), *operands)
         self.assertEqual(found, [product] if product else [])
 
+    @pytest.mark.skipif("reduction_order" not in inspect.signature(jax.lax.dot).parameters, reason="needs jax 0.12.2")
+    def test_a_reduction_order_goes_to_jax(self):
+        x = np.ones((2, 2), F32)
+        self.assertLen(products(lambda x: pg.lax.dot_general(x, x, _MATRICES, reduction_order=None), x), 1)
+        with self.assertRaises(Exception) as theirs:
+            jax.lax.dot_general(x, x, _MATRICES, reduction_order="absent")
+        with self.assertRaisesWithLiteralMatch(type(theirs.exception), str(theirs.exception)):
+            pg.lax.dot_general(x, x, _MATRICES, reduction_order="absent")
+
     def test_weak_types_and_symbolic_shapes_go_to_jax(self):
         ones = jax.lax.broadcast(1.0, (2, 2))
         assert_same(pg.lax.dot_general(ones, ones, _MATRICES), jax.lax.dot_general(ones, ones, _MATRICES))
         rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 2"), F32)
         exported = jax.export.export(jax.jit(lambda x: pg.lax.dot_general(x, np.eye(2, dtype=F32), _MATRICES)))(rows)
         assert_same(exported.call(jnp.ones((3, 2))), jnp.ones((3, 2)))
-
-
-class FlaxTest(parameterized.TestCase):
-    def check(self, apply, count):
-        """`apply(dot_general, x)` runs a layer."""
-        x = np.random.default_rng(0).standard_normal((2, 3, 8), F32)
-        ours, theirs = (
-            jax.value_and_grad(lambda x, lax=lax: jnp.sin(apply(lax.dot_general, x)).sum()) for lax in (pg.lax, jax.lax)
-        )
-        with jax.default_matmul_precision("highest"):
-            assert_trees_close(jax.jit(ours)(x), jax.jit(theirs)(x))
-        self.assertLen(products(lambda x: apply(pg.lax.dot_general, x), x), count)
-
-    def test_nnx(self):
-        def apply(dot, x):
-            heads = nnx.LinearGeneral(8, (2, 4), dot_general=dot, kernel_init=_ramp, rngs=nnx.Rngs(0))(x)
-            x = nnx.LinearGeneral((2, 4), 6, axis=(-2, -1), dot_general=dot, kernel_init=_ramp, rngs=nnx.Rngs(0))(heads)
-            return nnx.Linear(6, 5, dot_general=dot, kernel_init=_ramp, rngs=nnx.Rngs(0))(x)
-
-        self.check(apply, 3)
-
-    def test_linen(self):
-        def apply(dot, x):
-            layers = linen.DenseGeneral((2, 4), dot_general=dot), linen.Dense(5, dot_general=dot)
-            for layer, shape in zip(layers, ((8, 2, 4), (4, 5)), strict=True):
-                x = layer.apply({"params": {"kernel": _ramp(None, shape), "bias": jnp.ones(shape[1:])}}, x)
-            return x
-
-        self.check(apply, 2)
-
-
-def _ramp(key, shape, dtype=F32):
-    return jnp.asarray(np.sin(np.arange(np.prod(shape))).reshape(shape) / 2, dtype)

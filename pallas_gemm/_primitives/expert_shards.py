@@ -14,10 +14,9 @@ from pallas_gemm._primitives.splits import EXPERT, Split
 def with_rows_of_peers[T](arrays: T, split: Split) -> T:
     """Adds a leading axis, with an entry for each device along the mesh axes that cut both rows and experts."""
     leaves, tree = jax.tree.flatten(arrays)
-    return tree.unflatten(
-        lax.all_gather(leaf, split.shared) if split.travels(labels) else leaf[None]
-        for leaf, labels in zip(leaves, split.inputs, strict=True)
-    )
+    pairs = zip(leaves, map(split.travels, split.inputs), strict=True)
+    led = [lax.all_gather(leaf, split.shared) if travels else leaf[None] for leaf, travels in pairs]
+    return jax.tree.unflatten(tree, led)
 
 
 def own_groups(groups: Groups, rank: int, experts: int, split: Split) -> Groups:

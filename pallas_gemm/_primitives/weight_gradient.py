@@ -78,7 +78,7 @@ class OuterSum(Contraction):
         if "m" in split.axes and arrays.groups is not None:
             place = arrays.left.shape[-2], split.index("m"), split.shards("m")
             arrays = arrays._replace(groups=groups_of_shard(arrays.groups, len(self.kept), self.experts, *place))
-        if EXPERT in split.axes:
+        if EXPERT in split.axes and arrays.groups is not None:
             self = dataclasses.replace(self, experts=self.experts // split.shards(EXPERT))
             groups = expert_shards.own_groups(arrays.groups, len(self.kept), self.experts, split)
             arrays = arrays._replace(groups=groups)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ class Axes(NamedTuple):
     free: tuple[int, ...]
 
     @classmethod
-    def of(cls, lhs_rank: int, rhs_rank: int, numbers: Any, rhs_group: Sequence[int] = ()) -> tuple[Self, Self]:
-        def of_operand(rank: int, summed: Sequence[int], batch: Sequence[int], group: Sequence[int]) -> Self:
+    def of(cls, lhs_rank: int, rhs_rank: int, numbers: Any, rhs_group: Sequence[int] = ()) -> tuple["Axes", "Axes"]:
+        def of_operand(rank: int, summed: Sequence[int], batch: Sequence[int], group: Sequence[int]) -> "Axes":
             free = tuple(axis for axis in range(rank) if axis not in (*summed, *batch, *group))
             return cls(tuple(batch), tuple(summed), tuple(group), free)
 

@@ -55,31 +55,17 @@ def test_on_eight_devices(check, kind):
         output_of(process)
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return f"127.0.0.1:{unused.getsockname()[1]}"
-
-
-def test_two_processes_exchange_their_tokens_in_both_passes():
-    address = free_address()
-    with (
-        started("all_to_all_of_two", address, 0, devices=2) as first,
-        started("all_to_all_of_two", address, 1, devices=2) as second,
-    ):
-        for process in (first, second):
-            assert "devices 2 of 4" in output_of(process).splitlines()
-
-
-def test_two_processes_each_load_only_their_own_experts(tmp_path):
+def test_two_processes_load_their_own_experts_and_exchange_tokens(tmp_path):
     _, w_in, w_out, _, _ = inputs(**SHARED)
     stacks = dict(zip(("gate", "up", "down"), (*np.split(w_in, 2, axis=-1), w_out), strict=True))
     tensors = {f"e.{e}.{name}.weight": w.T.copy() for name, stack in stacks.items() for e, w in enumerate(stack)}
     save_file(tensors, tmp_path / "model.safetensors")
-    address = free_address()
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
     with (
         started("one_of_two", tmp_path, address, 0, devices=1) as first,
         started("one_of_two", tmp_path, address, 1, devices=1) as second,
     ):
         for process, experts in ((first, (0, 1)), (second, (2, 3))):
             own = sorted(f"e.{expert}.{name}.weight" for expert in experts for name in stacks)
-            assert " ".join(["read", *own]) in output_of(process).splitlines()
+            assert {" ".join(["read", *own]), "exchanged among 2"} <= set(output_of(process).splitlines())

@@ -33,11 +33,14 @@ def repeated_products(function, policy, *args):
 
 class PolicyTest(parameterized.TestCase):
     @parameterized.parameters(*CASES)
+    @pytest.mark.exhaustive(off_device=True)
     def test_dots_are_not_repeated(self, name):
         case = CASES[name]
         self.assertEqual(repeated_products(case.ours, _DOTS, case.arrays()), 0)
 
     @parameterized.parameters(
+        ("batched_and_transposed", _DOTS, 0),
+        ("interleaved", _DOTS, 0),
         ("shared_weights", _UNBATCHED, 0),
         ("halves", _UNBATCHED, 0),
         ("batched_and_transposed", _UNBATCHED, 1),
@@ -63,6 +66,7 @@ class PolicyTest(parameterized.TestCase):
         self.assertEqual(repeated_products(lambda x: pg.matmul(x, w, transpose_rhs=True), _UNBATCHED, x), 0)
 
     @parameterized.parameters("dense", "halves")
+    @pytest.mark.exhaustive(off_device=True)
     def test_offloading(self, name):
         case = CASES[name]
         layer = jax.checkpoint(loss(case.ours), policy=_OFFLOAD)
@@ -72,6 +76,7 @@ class PolicyTest(parameterized.TestCase):
         self.assertEqual(repeated_products(case.ours, _OFFLOAD, case.arrays()), 0)
         assert_trees_close(*(jax.jit(jax.grad(each))(case.arrays()) for each in (layer, loss(case.plain))))
 
+    @pytest.mark.exhaustive(off_device=True)
     def test_second_derivative_of_layers_under_scan(self):
         x, ws = (np.random.default_rng(0).standard_normal(shape, np.float32) / 2 for shape in ((M, K), (3, K, K)))
 

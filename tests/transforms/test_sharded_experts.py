@@ -10,6 +10,7 @@ from absl.testing import parameterized
 from jax import P
 
 import pallas_gemm as pg
+from tests import absent_gpu
 from tests.eight_devices import AXIS_TYPES, HAS_DEVICES, MOVES, collectives, mesh_of, placed
 from tests.harness import BF16, F32
 from tests.moe_oracle import assert_near, densely, inputs, pulled_back
@@ -24,7 +25,7 @@ _LAYOUTS = {
     "alone": {"e": "b"},
     "one_each": {"e": ("a", "b")},
     "beside_rows": {"e": "b", "m": "a"},
-    "beside_n": {"e": "a", "n": "b"},
+    "beside_n": {"e": "a", "n": "b", "N": "b"},
     "beside_k": {"e": "b", "k": "a"},
     "on_the_rows_axis": {"e": "b", "m": "b"},
     "on_the_outer_of_the_rows_axes": {"e": "a", "m": ("a", "b")},
@@ -64,6 +65,8 @@ class ExpertsTestCase(parameterized.TestCase):
 class ProductTest(ExpertsTestCase):
     def check(self, name, layout, kind):
         case, mesh, names = CASES[name], mesh_of(kind), _LAYOUTS[layout]
+        if (name, layout) == ("halves", "beside_n"):  # Halves of one array do not line up across shards.
+            names = {"e": names["e"]}
         specs = {key: P(*map(names.get, axes)) for key, axes in case.axes.items()}
         out_sharding = jax.NamedSharding(mesh, specs.pop("out"))
         arrays = placed(mesh, case.arrays(experts=EXPERTS), specs)
@@ -77,18 +80,15 @@ class ProductTest(ExpertsTestCase):
         if not layout.startswith("on_") and (name, layout) != ("planes", "beside_n"):
             self.assertEmpty(moved(compiled))
 
-    @parameterized.parameters(
-        ("grouped_bias_and_fill", "beside_k", "auto"),
-        ("grouped_operands", "on_the_outer_of_the_rows_axes", "explicit"),
-    )
-    def test_some_layouts(self, *case):
-        self.check(*case)
+    def test_rows_that_travel(self):
+        self.check("grouped_bias_and_fill", "on_the_outer_of_the_rows_axes", "explicit")
 
     @parameterized.product(name=_GROUPED, layout=list(_LAYOUTS), kind=list(AXIS_TYPES))
     @pytest.mark.exhaustive
     def test_every_layout(self, name, layout, kind):
         self.check(name, layout, kind)
 
+    @pytest.mark.exhaustive
     def test_shardings_that_only_jit_was_given(self):
         mesh, arrays = mesh_of("auto"), CASES["grouped"].arrays(experts=EXPERTS)
         shardings = {"x": jax.NamedSharding(mesh, P()), "w": jax.NamedSharding(mesh, P("b"))}
@@ -143,6 +143,47 @@ class ProductTest(ExpertsTestCase):
             compiled = transformed(case.ours).lower(sharded).compile()
         assert_trees_close(compiled(sharded), transformed(case.plain)(arrays), 1e-4)
         self.assert_no_device_has_all(compiled, case.arrays(experts=EXPERTS)["w"])
+
+    @pytest.mark.exhaustive
+    def test_the_hopper_kernels_take_the_rows_of_peers(self):
+        arrays = jax.tree.map(lambda leaf: leaf.astype(BF16), CASES["grouped"].arrays(experts=EXPERTS))
+        ours, alone = (
+            jax.jit(routed_with_gradient(functools.partial(grouped, backend=backend, out_dtype=F32)))
+            for backend in ("hopper", "xla")
+        )
+        with pg.testing.simulate("sm_90"):
+            result = ours(placed(mesh_of("explicit", (1, 2)), arrays, P("b")))
+        assert_trees_close(result, alone(arrays), 1e-2)
+
+    @parameterized.product(recipe=[None, "fp8"], kind=["auto", "explicit"])
+    @pytest.mark.exhaustive
+    def test_layers_under_scan(self, recipe, kind):
+        rng, sizes = np.random.default_rng(0), np.int32([3, 0, 1, 2, 0, 1, 5, 4])
+        x, layers = rng.standard_normal((16, 128), F32), rng.standard_normal((2, EXPERTS, 128, 128), F32) / 12
+
+        def layer(x, w):
+            return x + pg.grouped_matmul(x, w.astype(BF16), sizes, epilogue=jnp.tanh, recipe=recipe), None
+
+        step = jax.jit(jax.grad(loss(lambda layers, x: jax.lax.scan(jax.checkpoint(layer), x, layers)[0])))
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            sharded = placed(mesh, (layers, x), (P(None, "b"), P()))
+            compiled = step.lower(*sharded).compile()
+        assert_trees_close(compiled(*sharded), step(layers, x), 1e-2)
+        self.assert_no_device_has_all(compiled, layers[0])
+        self.assertEmpty(moved(compiled))
+
+    @parameterized.parameters("auto", "explicit")
+    @pytest.mark.skipif(not absent_gpu.CAN_COMPILE, reason="needs the `compile` dependency group")
+    @pytest.mark.exhaustive
+    def test_compiles_for_four_gpus(self, kind):
+        devices = absent_gpu.devices(90, 4)
+        by_device = jax.NamedSharding(jax.sharding.Mesh(devices, ("b",), AXIS_TYPES[kind][:1]), P("b"))
+        shapes = {"x": (4096, 512), "w": (EXPERTS, 512, 1024)}
+        arrays = {key: jax.ShapeDtypeStruct(shape, BF16, sharding=by_device) for key, shape in shapes.items()}
+        with jax.default_device(devices[0]):
+            compiled = jax.jit(jax.grad(loss(grouped))).lower(arrays).compile()
+        self.assertEqual(compiled.as_text().count('custom_call_target="mosaic_gpu'), 3)
+        self.assert_no_device_has_all(compiled, arrays["w"])
 
     def test_each_device_launches_only_its_own_experts(self):
         with jax.set_mesh(mesh := mesh_of("explicit")):
