@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._formats import qarray
+from pallas_gemm._formats import FNUZ, qarray
 
 FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _FLOAT_NAMES = "bfloat16, float16, float32, float8_e4m3fn or float8_e5m2"
@@ -42,8 +42,8 @@ def array(name: str, value: Any) -> Any:
 def matrix_operand(name: str, value: Any) -> Any:
     if isinstance(value, qarray.QArray):
         qarray.check(name, value)
-    elif (value := array(name, value)).dtype not in FLOATS:
-        raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or a QArray")
+    elif (value := array(name, value)).dtype not in (*FLOATS, FNUZ):
+        raise TypeError(f"{name}: got dtype {value.dtype}, expected {_FLOAT_NAMES}, or {FNUZ}, or a QArray")
     if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in value.shape):
         raise TypeError(f"{name}: got the symbolic shape {value.shape}, expected static sizes, which tiles follow")
     return value

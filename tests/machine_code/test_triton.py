@@ -152,6 +152,11 @@ class MachineCodeTest(parameterized.TestCase):
     def test_integers_are_decoded_in_pairs(self, arch, dtype, instruction):
         self.check(arch, instruction, *grouped((dtype, "int4_1x128+zeros"), 64, 4096, 4096))
 
+    @parameterized.parameters(("gfx942", "v_mfma_f32_32x32x16_fp8_fp8"), ("gfx950", "x16_f16"), ("sm_89", "HMMA"))
+    @pytest.mark.exhaustive(off_device=True)
+    def test_fnuz(self, arch, instruction):
+        self.check(arch, instruction, *grouped(("float8_e4m3fnuz",) * 2, 8192, 4096, 4096))
+
     @parameterized.product(x=FP8_FORMATS, w=FP8_FORMATS)
     @pytest.mark.exhaustive
     def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):
