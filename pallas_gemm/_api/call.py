@@ -41,26 +41,26 @@ def evaluate(product: Product, inputs: Inputs, epilogue: Epilogue | None) -> jax
     if epilogue.gated and product.plane_splits:
         program = "gate and up may come from different planes"
     if isinstance(program, str):
-        product, arrays = _in_form(dataclasses.replace(product, unfused=program), inputs, epilogue.operands)
+        product, arrays = in_form(dataclasses.replace(product, unfused=program), inputs, epilogue.operands)
         return bilinear.finish(
-            product, product.sums(arrays, _checked), arrays, epilogue.fn, product.epilogue_type(arrays)
+            product, product.sums(arrays, checked), arrays, epilogue.fn, product.epilogue_type(arrays)
         )
     operands = (*epilogue.operands, *traced.consts)
     if not (is_traced or (traced.consts and grouping.is_traced(traced.consts))):
         return _compiled(product, program, inputs, operands)
     # A derivative may follow, and needs the jaxpr. No two of those are equal, so this way goes through no cache.
-    product, arrays = _in_form(dataclasses.replace(product, program=program), inputs, operands)
+    product, arrays = in_form(dataclasses.replace(product, program=program), inputs, operands)
     if not (like := product.epilogue_type(arrays)).sharding.mesh.empty:
         traced = epilogues.retrace(epilogue, like)
-    return _checked(dataclasses.replace(product, traced=TracedEpilogue.of(traced)), arrays)
+    return checked(dataclasses.replace(product, traced=TracedEpilogue.of(traced)), arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(product: Product, program: Program, inputs: Inputs, operands: tuple[Any, ...]) -> jax.Array:
-    return _checked(*_in_form(dataclasses.replace(product, program=program), inputs, operands))
+    return checked(*in_form(dataclasses.replace(product, program=program), inputs, operands))
 
 
-def _checked(product: Product, arrays: Arrays) -> jax.Array:
+def checked(product: Product, arrays: Arrays) -> jax.Array:
     if product.backend is not None:  # Refuses a backend or config now, while the caller's line is on the stack.
         leaves, tree = jax.tree.flatten(arrays)
         launches(product, tree, list(map(jax.typeof, leaves)))
@@ -73,7 +73,7 @@ def operand_kind(operand: Any) -> OperandKind:
     return "per_expert" if isinstance(operand, PerExpert) else "array"
 
 
-def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tuple[Product, Arrays]:
+def in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tuple[Product, Arrays]:
     """Only adds axes of size 1, which leaves every array's sharding as it is."""
     (x, weights, biases, groups, fill), operands = jax.tree.map(array_types.guard_reduced, (inputs, operands))
     rank = x.ndim + 1 if groups is None else 3
@@ -90,7 +90,7 @@ def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tup
         return None if isinstance(operand, Index) else widened(operand, 2)
 
     arrays = Arrays(
-        x=_with_planes(x, has_planes=groups is not None and x.ndim == 3),
+        x=with_planes(x, has_planes=groups is not None and x.ndim == 3),
         w=jax.tree.map(lambda leaf: widened(leaf, 2 if groups is None else None), weights),
         bias=tuple(widened(bias, 1) for bias in biases),
         operands=tuple(map(side, operands)),
@@ -100,7 +100,7 @@ def _in_form(product: Product, inputs: Inputs, operands: tuple[Any, ...]) -> tup
     return dataclasses.replace(product, operand_kinds=tuple(map(operand_kind, operands))), arrays
 
 
-def _with_planes(x: Any, has_planes: bool) -> Any:
+def with_planes(x: Any, has_planes: bool = False) -> Any:
     """`[..., m, planes, k]`, where each row of a `QArray` has scales of its own."""
     if isinstance(x, qarray.QArray):
         values = jax.typeof(x.values)

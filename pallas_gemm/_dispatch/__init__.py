@@ -110,6 +110,11 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
     return None
 
 
+def may_extend(device: Device, backend: str | None) -> bool:
+    """Spares most calls the tracing that it takes to ask `choose_extended`."""
+    return device.has_tensor_memory if backend is None else hasattr(load_backend(backend), "run_extended")
+
+
 def choose_extended(
     problem: Problem, plain: Problem, device: Device, backend: str | None, config: Config | None
 ) -> Choice | None:

@@ -74,6 +74,17 @@ class Program:
             values.append(apply(step, *map(read, step.inputs)))
         return read(self.output)
 
+    def pruned(self) -> "Program":
+        """Without the steps that the output does not depend on."""
+        first, needed = len(self.input_dtypes), {self.output}
+        for atom, step in reversed(list(enumerate(self.steps, first))):
+            needed.update(step.inputs if atom in needed else ())
+        kept = [atom for atom in range(first, first + len(self.steps)) if atom in needed]
+        moved: dict[Atom, Atom] = {atom: place for place, atom in enumerate(kept, first)}
+        steps = (self.steps[atom - first] for atom in kept)
+        renamed = (dataclasses.replace(s, inputs=tuple(moved.get(each, each) for each in s.inputs)) for s in steps)
+        return Program(self.input_dtypes, tuple(renamed), moved.get(self.output, self.output))
+
     def __call__(self, *inputs: jax.Array) -> jax.Array:
         """Evaluates the program on arrays that broadcast against the first."""
         typed = [value.astype(dtype) for value, dtype in zip(inputs, self.input_dtypes, strict=True)]

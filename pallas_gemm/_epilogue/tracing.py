@@ -1,8 +1,9 @@
 """Reads an epilogue's jaxpr: refuses one that mixes elements, and turns a simple one into a Program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -146,6 +147,18 @@ def to_program(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> Program | str:
     except _Unfusable as reason:
         return str(reason)
     return Program(tuple(builder.input_dtypes), tuple(builder.steps), output)
+
+
+def programs_of(function: Callable[..., Sequence[jax.Array]], types: Sequence[Any]) -> list[Program]:
+    """A program for each result of an elementwise function with no closure, or none if kernels lack a step."""
+    traced = jax.make_jaxpr(function)(*types)
+    jaxpr, builder = traced.jaxpr, _Builder([each.dtype for each in types])
+    try:
+        atoms = [*range(len(types)), *(builder.constant(const, const.dtype) for const in traced.consts)]
+        outputs = builder.inline(jaxpr, dict(zip([*jaxpr.invars, *jaxpr.constvars], atoms, strict=True)))
+    except _Unfusable:
+        return []
+    return [Program(tuple(builder.input_dtypes), tuple(builder.steps), output).pruned() for output in outputs]
 
 
 class _Builder:

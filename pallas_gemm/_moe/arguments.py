@@ -19,6 +19,10 @@ class Layer(NamedTuple):
     epilogue: Epilogue | None
 
 
+def parts(one_or_pair: Any) -> tuple[Any, ...]:
+    return () if one_or_pair is None else one_or_pair if isinstance(one_or_pair, tuple) else (one_or_pair,)
+
+
 def tokens(x: Any, expert_ids: Any, expert_weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     if isinstance(x, QArray):
         raise TypeError("x: got a QArray, expected an array; `quantize` names a format for it")

@@ -1,23 +1,21 @@
 """Sort, gather, two grouped products, and a weighted sum."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
-from pallas_gemm._api.products import grouped_matmul
 from pallas_gemm._core import checks, grouping
 from pallas_gemm._epilogue import Epilogue, swiglu
 from pallas_gemm._epilogue.program import Program
-from pallas_gemm._formats import Format, format_named, qarray
+from pallas_gemm._formats import format_named, qarray
 from pallas_gemm._moe import arguments, few_tokens, routing
+from pallas_gemm._moe.derivative import differentiable
+from pallas_gemm._moe.experts import Options, described
 from pallas_gemm._moe.parts import map_over_parts
-from pallas_gemm._moe.straight_through import on_quantized
 
 SWIGLU = swiglu()
 
@@ -33,6 +31,7 @@ def moe(
     bias_in: Any = None,
     bias_out: Any = None,
     quantize: str | None = None,
+    recipe: str | None = None,
     out_dtype: Any = None,
     transpose_rhs: bool = False,
     backend: str | None = None,
@@ -49,6 +48,7 @@ def moe(
       bias_in: `[E, 2I]`, a `(gate, up)` pair of `[E, I]`, or `[E, I]` if the activation is not gated.
       bias_out: `[E, H]`.
       quantize: A format for the left operands of both products. Gradients pass straight through it.
+      recipe: "fp8" quantizes plain operands in blocks, for both products and for their gradients.
       out_dtype: Defaults to the common type of `x`, `w_in` and `w_out`.
       transpose_rhs: The weights are `[E, 2I, H]` and `[E, H, I]`, as checkpoints store them.
       backend: Runs both products on this backend or raises `pg.UnsupportedError`. None picks the fastest.
@@ -63,6 +63,10 @@ def moe(
     if format is not None:
         for k in (x.shape[-1], width):
             qarray.check_whole_blocks("quantize", (k,), format)
+    if recipe is not None:
+        checks.recipe(recipe, w_in=arguments.parts(first.w)[0], w_out=second.w)
+        if format is not None:
+            raise ValueError(f"quantize: got {quantize!r}, expected None, since recipe='fp8' has its own format")
     backend = _dispatch.requested_backend(backend, None)
     dtypes = [qarray.values_of(operand).dtype for operand in (x, jax.tree.leaves(first.w)[0], second.w)]
     inner_dtype = x.dtype if x.dtype.itemsize > 1 else checks.common_dtype(*dtypes)
@@ -78,48 +82,22 @@ def moe(
         if isinstance(program, Program) and not grouping.is_traced(traced.consts):
             flat = Epilogue(program, *activation.operands, *traced.consts, gated=activation.gated)
             run, first = _compiled_block, first._replace(epilogue=flat)
-    return run(tokens, first, second, format, inner_dtype, out_dtype, bool(transpose_rhs), backend)
+    return run(tokens, (first, second), Options(format, recipe, inner_dtype, out_dtype, bool(transpose_rhs), backend))
 
 
 def _block(
-    tokens: tuple[jax.Array, jax.Array, jax.Array],
-    first: arguments.Layer,
-    second: arguments.Layer,
-    format: Format | None,
-    inner_dtype: np.dtype,
-    out_dtype: np.dtype,
-    transpose_rhs: bool,
-    backend: str | None,
+    tokens: tuple[jax.Array, jax.Array, jax.Array], layers: tuple[arguments.Layer, arguments.Layer], options: Options
 ) -> jax.Array:
     def of_part(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
-        routes = routing.route(ids, len(second.w), use_kernel=backend != "xla")
-
-        def product(layer: arguments.Layer, rows: Any, backend: str | None) -> jax.Array:
-            if layer is first:  # Tokens are quantized before they are copied, which makes both steps cheaper.
-                rows = routing.spread(rows, routes, use_kernel=backend != "xla")
-            return grouped_matmul(
-                rows,
-                layer.w,
-                routes.groups,
-                fill=None,
-                bias=layer.bias,
-                epilogue=layer.epilogue,
-                out_dtype=inner_dtype,
-                transpose_rhs=transpose_rhs,
-                backend=backend,
-            )
-
-        for layer in (first, second):
-            multiply = functools.partial(product, layer)
-            x = multiply(x, backend) if format is None else on_quantized(multiply, x, format, backend, inner_dtype)
-        return routing.weighted_sum(x, weights, routes, out_dtype)
+        routes = routing.route(ids, len(layers[1].w), use_kernel=options.backend != "xla")
+        return differentiable(*described(x, weights, routes, layers, options))
 
     def sorted_block() -> jax.Array:
         return map_over_parts(of_part, *map(jnp.asarray, tokens))
 
-    if backend is not None:
+    if options.backend or options.recipe:
         return sorted_block()
-    return few_tokens.by_slot_or(sorted_block, tokens, (first, second), format, out_dtype, transpose_rhs)
+    return few_tokens.by_slot_or(sorted_block, tokens, layers, options.format, options.out_dtype, options.transpose_rhs)
 
 
-_compiled_block = jax.jit(_block, static_argnums=range(3, 8))
+_compiled_block = jax.jit(_block, static_argnums=2)

@@ -14,9 +14,10 @@ from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import operand_kind
 from pallas_gemm._core import Arrays, Device, Problem, Slots
 from pallas_gemm._core.device import current_device
+from pallas_gemm._dispatch import jax_changes
 from pallas_gemm._epilogue import PerExpert
 from pallas_gemm._formats import Format, qarray
-from pallas_gemm._moe.arguments import Layer
+from pallas_gemm._moe.arguments import Layer, parts
 from pallas_gemm._primitives.operation import Launch
 from pallas_gemm._primitives.shortcut import take_shortcut
 
@@ -37,6 +38,9 @@ class _BySlot:
 
     def launches(self) -> list[Launch]:
         return [Launch(each, _dispatch.choose_for_slots(each, self.device)) for each in self.products]
+
+    def as_dot(self, arrays: _Inputs) -> None:
+        """No policy is asked, because a derivative takes the sorted block."""
 
     def run(self, arrays: _Inputs) -> jax.Array:
         x, ids, gates = arrays.tokens
@@ -64,10 +68,6 @@ def _operand(operand: Any) -> jax.Array | None:
     return _with_three_axes(operand) if operand_kind(operand) == "array" else None
 
 
-def _parts(one_or_pair: Any) -> tuple[Any, ...]:
-    return () if one_or_pair is None else one_or_pair if isinstance(one_or_pair, tuple) else (one_or_pair,)
-
-
 def by_slot_or(
     sorted_block: Callable[[], jax.Array],
     tokens: tuple[jax.Array, jax.Array, jax.Array],
@@ -80,7 +80,7 @@ def by_slot_or(
     (x, ids, _), activation, device = tokens, layers[0].epilogue, current_device()
 
     def product(layer: Layer, out_dtype: np.dtype, adds: bool) -> Slots:
-        w, *up = _parts(layer.w)
+        w, *up = parts(layer.w)
         k, n = w.shape[1:][:: -1 if transpose_rhs else 1]
         problem = Problem(
             batch=ids.size,
@@ -103,7 +103,8 @@ def by_slot_or(
         return Slots(problem, math.prod(ids.shape[:-1]), format, adds)
 
     first, second = product(layers[0], x.dtype, adds=False), product(layers[1], out_dtype, adds=True)
-    if _dispatch.load_slots_backend().why_sort((first, second), device):
+    is_set_aside = device.capability >= 90 and jax_changes.why_set_aside("skinny", device)
+    if is_set_aside or _dispatch.load_slots_backend().why_sort((first, second), device):
         return sorted_block()
     operands: tuple[Any, ...] = ()
     if activation is not None:
@@ -113,5 +114,5 @@ def by_slot_or(
         operands = (*activation.operands, *traced.consts)
         kinds = tuple(map(operand_kind, operands))
         first = first._replace(problem=dataclasses.replace(first.problem, program=program, operand_kinds=kinds))
-    inputs = _Inputs(tokens, [_parts(each.w) for each in layers], [_parts(each.bias) for each in layers], operands)
+    inputs = _Inputs(tokens, [parts(each.w) for each in layers], [parts(each.bias) for each in layers], operands)
     return take_shortcut(_BySlot((first, second), device), inputs, sorted_block)

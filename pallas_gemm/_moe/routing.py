@@ -28,6 +28,10 @@ class Routes(NamedTuple):
     def groups(self) -> Groups:
         return Groups.from_offsets(self.offsets)
 
+    @property
+    def token_of_row(self) -> jax.Array:
+        return lax.div(self.slot_of_row, jnp.int32(self.row_of_slot.shape[1]))
+
 
 def _backend(use_kernel: bool) -> str | None:
     return None if use_kernel else "xla"
@@ -50,11 +54,14 @@ def _spread(use_kernel: bool, tokens: jax.Array, routes: Routes) -> jax.Array:
 
 @_spread.defjvp
 def _spread_jvp(use_kernel: bool, primals: Any, tangents: Any) -> Any:
-    (_, routes), (change, _) = primals, tangents
+    return _spread(use_kernel, *primals), spread_change(tangents[0], primals[1])
+
+
+def spread_change(change: jax.Array, routes: Routes) -> jax.Array:
     (tokens, top_k), dtype = routes.row_of_slot.shape, change.dtype
     # Widened, so that the transpose adds a token's slots in float32.
     slots = lax.broadcast_in_dim(change.astype(jnp.float32), (tokens, top_k, change.shape[1]), (0, 2)).astype(dtype)
-    return _spread(use_kernel, *primals), _placed(slots.reshape(tokens * top_k, -1), routes.row_of_slot.ravel())
+    return _placed(slots.reshape(tokens * top_k, -1), routes.row_of_slot.ravel())
 
 
 @functools.partial(jax.jit, static_argnames="use_kernel")
@@ -66,20 +73,31 @@ def spread(tokens: Any, routes: Routes, use_kernel: bool) -> Any:
 
 
 @jax.custom_jvp
-def _by_slot(rows: jax.Array, routes: Routes) -> jax.Array:
+def by_slot(rows: jax.Array, routes: Routes) -> jax.Array:
     """`[tokens, top_k, width]`, with zeros for slots that have no row."""
     places = routes.row_of_slot
     return jnp.where(places[..., None] < places.size, take(rows, places), jnp.zeros((), rows.dtype))
 
 
-@_by_slot.defjvp
+@by_slot.defjvp
 def _by_slot_jvp(primals: Any, tangents: Any) -> Any:
-    result = _by_slot(*primals)
-    return result, _placed(tangents[0], primals[1].slot_of_row).reshape(result.shape)
+    return by_slot(*primals), by_slot_change(tangents[0], primals[1])
+
+
+def by_slot_change(change: jax.Array, routes: Routes) -> jax.Array:
+    return _placed(change, routes.slot_of_row).reshape(*routes.row_of_slot.shape, change.shape[1])
+
+
+def weight_of_row(weights: jax.Array, routes: Routes) -> jax.Array:
+    """Float32 `[rows, 1]`, with 0 for rows of no slot."""
+    return weights.astype(jnp.float32).reshape(-1, 1).at[routes.slot_of_row].get(fill_value=0, **ONE_TO_ONE)
+
+
+def weight_change(change: jax.Array, routes: Routes) -> jax.Array:
+    return _placed(change.astype(jnp.float32).reshape(-1, 1), routes.row_of_slot.ravel())
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-@functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)  # Or a gradient keeps a float32 copy of rows.
 def weighted_sum(rows: jax.Array, weights: jax.Array, routes: Routes, dtype: Any) -> jax.Array:
     weights = jnp.where(routes.row_of_slot < weights.size, weights.astype(jnp.float32), 0)
-    return (_by_slot(rows, routes).astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
+    return (by_slot(rows, routes).astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_gemm._dispatch import jax_changes
 from pallas_gemm._primitives.folding import leading_shape, over_leading_axes
 from pallas_gemm._primitives.operation import Launcher, Operation, define
 from pallas_gemm._primitives.splits import Signature
@@ -36,7 +37,8 @@ class _Step(Operation):
 
     def run(self, arrays: Sequence[jax.Array], launch: Launcher) -> list[jax.Array]:
         lead = tuple(self.lead(arrays).values())
-        if self.backend != "xla" and self.device.capability >= 90 and not self.device.simulated and set(lead) <= {1}:
+        has_kernel = self.backend != "xla" and self.device.capability >= 90 and not self.device.simulated
+        if has_kernel and set(lead) <= {1} and not jax_changes.why_set_aside("skinny", self.device):
             from pallas_gemm._backends.mosaic.auxiliary import routing_kernels  # Late: importing Pallas is slow.
 
             if results := self.in_kernel(routing_kernels, *(a.reshape(a.shape[len(lead) :]) for a in arrays)):

@@ -19,7 +19,7 @@ _COPY_OVER_RESULT = 4  # Each turn rewrites the result, which must stay cheap be
 
 def without(problem: Problem) -> Problem:
     """The product with such weights dequantized. Any other product comes back as it is."""
-    if problem.w_format is None or problem.transpose_rhs:
+    if not problem.sums_across_blocks:
         return problem
     return dataclasses.replace(problem, w_dtype=problem.x_dtype, w_format=None, w_has_zeros=False)
 

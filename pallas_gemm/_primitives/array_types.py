@@ -77,7 +77,11 @@ def spread(array: Any, like: Any) -> jax.Array:
     ]
     sharding = jax.NamedSharding(mesh, jax.P(*spec)) if any(spec) else None
     array = jnp.broadcast_to(resharded(array, mesh, own_spec), like.shape, out_sharding=sharding)
-    missing = varying_axes([like]) - varying_axes([jax.typeof(array)])
+    return varying_over(array, varying_axes([like]), mesh)
+
+
+def varying_over(array: Any, axes: frozenset[Any], mesh: AbstractMesh) -> Any:
+    missing = axes - varying_axes([jax.typeof(array)])
     return lax.pcast(array, _in_mesh_order(missing, mesh), to="varying") if missing else array
 
 

@@ -1,7 +1,7 @@
 """The product and the weight gradient as primitives, with the derivatives that each makes from both.
 
 A plain product is bilinear in `x` and `w`, and so is the weight gradient in its two factors; the transposes of each
-are made of the two. A product with an epilogue is differentiated as a plain one, followed by the epilogue unfused.
+are made of the two. A product with an epilogue is differentiated as a plain one followed by the epilogue.
 """
 
 import dataclasses
@@ -22,7 +22,8 @@ from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._epilogue.program import IDENTITY
 from pallas_gemm._formats import qarray
 from pallas_gemm._formats.codec import as_plain
-from pallas_gemm._primitives import array_types, unfused
+from pallas_gemm._primitives import array_types, extended, unfused
+from pallas_gemm._primitives.changes import is_change, jvp_where, with_leaves
 from pallas_gemm._primitives.operation import Contraction, define
 from pallas_gemm._primitives.placement import placed_like
 from pallas_gemm._primitives.product import Product, leading_rank, zero_fill
@@ -37,12 +38,30 @@ def _settings(source: Contraction, dtype: np.dtype, out_dtype: np.dtype) -> dict
     return {"out_dtype": out_dtype, "precision": precision, **shared}
 
 
-def _multiply(source: Contraction, x: Any, w: Any, groups: Groups | None, out_dtype: Any, transpose_rhs: bool) -> Any:
+def _derived_product(
+    source: Contraction, x: Any, w: Any, groups: Groups | None, out_dtype: Any, transpose_rhs: bool
+) -> tuple[Product, Arrays]:
     """`[*lead, m, k]` times `[*lead, experts, k, n]`. Rows without an expert are 0."""
     settings = _settings(source, common_dtype(x.dtype, qarray.values_of(w).dtype), out_dtype)
     fill = None if groups is None else zero_fill(x.ndim - 2)
     product = Product(**settings, transpose_rhs=transpose_rhs, derived=True)
-    return multiply(product, Arrays(jnp.expand_dims(x, -2), (w,), (), (), groups, fill))
+    return product, Arrays(jnp.expand_dims(x, -2), (w,), (), (), groups, fill)
+
+
+def times_transposed(product: Product, cotangent: jax.Array, w: Any, groups: Any, dtype: Any) -> tuple[Product, Arrays]:
+    """The product that gives `dx`."""
+    if isinstance(w, qarray.QArray):  # Prepared scales serve only sums over K.
+        w = qarray.with_leaves(w, scales=w.scales)
+    return _derived_product(product, cotangent, w, groups, dtype, not product.transpose_rhs)
+
+
+def outer_sum_for(
+    product: Product, w: Any, x: jax.Array, cotangent: jax.Array, groups: Any
+) -> tuple[OuterSum, Factors]:
+    """The operation that gives `dw`, for weights of the type `w`."""
+    dtype = common_dtype(x.dtype, w.dtype)
+    left, right = (each.astype(dtype) for each in ((cotangent, x) if product.transpose_rhs else (x, cotangent)))
+    return OuterSum.of_weights(w, **_settings(product, dtype, w.dtype)), Factors(left, right, groups)
 
 
 def of_each_row(source: Contraction, array: jax.Array, groups: Groups, like: Any) -> jax.Array:
@@ -57,8 +76,8 @@ def of_each_row(source: Contraction, array: jax.Array, groups: Groups, like: Any
         ones = jnp.ones((*rows.shape[:-1], 1), rows.dtype)
         ones = array_types.resharded(ones, like.sharding.mesh, (*array_types.spec_of(jax.typeof(rows))[:-1], None))
         exact = dataclasses.replace(source, precision=None, recipe=None)
-        tangent = _multiply(exact, ones, tangents[0], primals[1], rows.dtype, transpose_rhs=False)
-        return rows, array_types.spread(tangent, jax.typeof(rows))
+        change = multiply(*_derived_product(exact, ones, tangents[0], primals[1], rows.dtype, transpose_rhs=False))
+        return rows, array_types.spread(change, jax.typeof(rows))
 
     # The copies, because JAX fails on a NumPy array that reaches a custom_jvp through vmap.
     return lookup(*jax.tree.map(jnp.copy, (array, groups)))
@@ -76,41 +95,39 @@ def _derived(product: Product) -> Product:
     return dataclasses.replace(product, derived=True, config=None)
 
 
+def tangent(product: Product, arrays: Arrays, of_x: Any, of_w: Any) -> jax.Array | None:
+    """Of a product without an epilogue, leaving out its bias and its fill. None if neither operand changes."""
+    fill = None if arrays.groups is None else zero_fill(leading_rank(arrays))
+    plain, terms = arrays._replace(bias=(), fill=fill), []
+    if is_change(of_x):
+        terms.append(multiply(_derived(product), plain._replace(x=of_x)))
+    if is_change(of_w):
+        terms.append(multiply(_derived(product), plain._replace(w=(placed_like(of_w, arrays.w[0], product.device),))))
+    return total(terms, product.result_type(arrays)) if terms else None
+
+
 def _product_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Product, tree: Any) -> Any:
     arrays, changes = (jax.tree.unflatten(tree, leaves) for leaves in (primals, tangents))
     if not _is_linear(operation):
-        return _jvp_through(functools.partial(_unfused, _derived(operation)), primals, tangents, tree)
-    result = multiply(operation, arrays)
-    fill = None if arrays.groups is None else zero_fill(leading_rank(arrays))
-    plain, terms = arrays._replace(bias=(), fill=fill), []
-    if _changes(changes.x):
-        terms.append(multiply(_derived(operation), plain._replace(x=changes.x)))
-    if _changes(changes.w[0]):
-        dw = placed_like(changes.w[0], arrays.w[0], operation.device)
-        terms.append(multiply(_derived(operation), plain._replace(w=(dw,))))
-    bias, fill = tuple(filter(_changes, changes.bias)), changes.fill if _changes(changes.fill) else None
+        result, change = _jvp_with_epilogue(operation, arrays, changes)
+        return [result], [total([change], jax.typeof(result))]
+    result, terms = multiply(operation, arrays), [tangent(operation, arrays, changes.x, changes.w[0])]
+    bias, fill = tuple(filter(is_change, changes.bias)), changes.fill if is_change(changes.fill) else None
     if bias or fill is not None:
         sides, like = arrays._replace(bias=bias, fill=fill), operation.epilogue_type(arrays)
         terms.append(finish(operation, [jnp.zeros((), jnp.float32)], sides, lambda sums: sums, like))
-    return [result], [_total(terms, jax.typeof(result))]
+    return [result], [total(terms, jax.typeof(result))]
 
 
-def _changes(tangent: Any) -> bool:
-    """A `QArray` is a constant, whatever the tangents of its scales."""
-    return not isinstance(tangent, ad.Zero | qarray.QArray | None) and tangent.dtype != jax.dtypes.float0
+def total(terms: Sequence[jax.Array | None], like: Any) -> Any:
+    typed = [term if jax.typeof(term) == like else array_types.spread(term, like) for term in terms if term is not None]
+    return functools.reduce(operator.add, typed) if typed else ad.Zero(like.to_tangent_aval())
 
 
-def _total(terms: Sequence[jax.Array], like: Any) -> Any:
-    if not terms:
-        return ad.Zero(like.to_tangent_aval())
-    typed = (term if jax.typeof(term) == like else array_types.spread(term, like) for term in terms)
-    return functools.reduce(operator.add, typed)
-
-
-def _unfused(product: Product, arrays: Arrays) -> jax.Array:
+def _jvp_with_epilogue(product: Product, arrays: Arrays, changes: Arrays) -> tuple[jax.Array, jax.Array | None]:
     count, like = len(arrays.operands) - product.traced.scalars, product.epilogue_type(arrays)
     own = dataclasses.replace(product, operand_kinds=product.operand_kinds[:count])
-    shapes = jax.tree.map(jax.typeof, arrays.w)
+    shapes, float32 = jax.tree.map(jax.typeof, arrays.w), np.dtype(np.float32)
 
     # Only the sums are kept for the backward pass, which computes the epilogue's steps again.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -118,23 +135,18 @@ def _unfused(product: Product, arrays: Arrays) -> jax.Array:
         epilogue = functools.partial(product.traced, sides.operands[count:])
         return finish(own, sums, sides._replace(w=shapes, operands=sides.operands[:count]), epilogue, like)
 
-    return after_sums(product.sums(arrays, multiply), arrays._replace(x=None, w=()))
+    parts = _derived(product).parts(arrays, float32)
+    of_sums = [tangent(*part, changes.x, of_w) for part, of_w in zip(parts, changes.w, strict=True)]
+    sides, of_sides = (each._replace(x=None, w=()) for each in (arrays, changes))
+    if not (fused := extended.keeping_sums(product, arrays, float32)):
+        return jvp_where(after_sums, ([multiply(*part) for part in parts], sides), (of_sums, of_sides))
 
+    def apart() -> list[jax.Array]:
+        sums = [multiply(*part) for part in parts]
+        return [after_sums(sums, sides), *unfused.gate_and_up(sums, product.gating)]
 
-def _jvp_through(
-    function: Callable[[Any], jax.Array], primals: Sequence[Any], tangents: Sequence[Any], tree: Any
-) -> Any:
-    """Differentiates by only the leaves that change, so that no product is spent on zeros."""
-    changing = [index for index, tangent in enumerate(tangents) if _changes(tangent)]
-
-    def of_changing(*values: Any) -> list[jax.Array]:
-        return [function(_with_leaves(tree, primals, dict(zip(changing, values, strict=True))))]
-
-    return jax.jvp(of_changing, [primals[index] for index in changing], [tangents[index] for index in changing])
-
-
-def _with_leaves(tree: Any, leaves: Sequence[Any], replaced: dict[int, Any]) -> Any:
-    return jax.tree.unflatten(tree, [replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
+    result, *sums = fused(apart)
+    return result, jvp_where(after_sums, (sums, sides), (unfused.gate_and_up(of_sums, product.gating), of_sides))[1]
 
 
 def _product_transpose(of_results: Any, *leaves: Any, operation: Product, tree: Any) -> list[Any]:
@@ -147,7 +159,7 @@ def _product_transpose(of_results: Any, *leaves: Any, operation: Product, tree: 
         cotangents = [rule(operation, arrays, cotangent.mT if operation.transpose_out else cotangent)]
     else:  # Only `jax.linear_transpose` comes here. The transpose of a linear function is its VJP anywhere.
         zeros = {index: array_types.spread(jnp.zeros((), aval.dtype), aval) for index, aval in linear.items()}
-        _, pull_back = jax.vjp(lambda values: multiply(operation, _with_leaves(tree, leaves, values)), zeros)
+        _, pull_back = jax.vjp(lambda values: multiply(operation, with_leaves(tree, leaves, values)), zeros)
         cotangents = jax.tree.leaves(pull_back(cotangent))
     return list(map(dict(zip(linear, cotangents, strict=True)).get, range(len(leaves))))
 
@@ -162,11 +174,11 @@ def _plane_parts(product: Product, array: jax.Array, axis: int) -> Sequence[jax.
 def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     x, [w] = arrays.x.aval, arrays.w
     dtype = common_dtype(x.dtype, qarray.values_of(w).dtype)
-    if isinstance(w, qarray.QArray):  # Planes may end inside a block, and prepared scales serve only sums over K.
-        w = as_plain(w, dtype) if product.plane_splits else qarray.with_leaves(w, scales=w.scales)
+    if isinstance(w, qarray.QArray) and product.plane_splits:  # A plane may end inside a block.
+        w = as_plain(w, dtype)
     w_parts = _plane_parts(product, w, -2 if product.transpose_rhs else -1)
     planes = [
-        _multiply(product, part, w_part, arrays.groups, x.dtype, not product.transpose_rhs)
+        multiply(*times_transposed(product, part, w_part, arrays.groups, x.dtype))
         for part, w_part in zip(_plane_parts(product, cotangent.astype(dtype), -1), w_parts, strict=True)
     ]
     return array_types.summed(jnp.stack(planes, axis=-2), x)
@@ -174,24 +186,20 @@ def _x_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.
 
 def _w_cotangent(product: Product, arrays: Arrays, cotangent: jax.Array) -> jax.Array:
     w = arrays.w[0].aval
-    dtype = common_dtype(qarray.values_of(arrays.x).dtype, w.dtype)
-    operation = OuterSum.of_weights(w, **_settings(product, dtype, w.dtype))
-    planes = jnp.unstack(as_plain(arrays.x, dtype), axis=-2)
-    pairs = zip(planes, _plane_parts(product, cotangent.astype(dtype), -1), strict=True)
-    parts = [
-        outer_sum(operation, Factors(*(pair[::-1] if product.transpose_rhs else pair), arrays.groups)) for pair in pairs
-    ]
+    planes = jnp.unstack(as_plain(arrays.x, common_dtype(qarray.values_of(arrays.x).dtype, w.dtype)), axis=-2)
+    pairs = zip(planes, _plane_parts(product, cotangent, -1), strict=True)
+    parts = [outer_sum(*outer_sum_for(product, w, *pair, arrays.groups)) for pair in pairs]
     return array_types.summed(jnp.concatenate(parts, axis=-2 if product.transpose_rhs else -1), w)
 
 
 def _outer_sum_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: OuterSum, tree: Any) -> Any:
     result = outer_sum(operation, jax.tree.unflatten(tree, primals))
     terms = [
-        outer_sum(operation, _with_leaves(tree, primals, {side: tangents[side]}))
+        outer_sum(operation, with_leaves(tree, primals, {side: tangents[side]}))
         for side in (0, 1)
-        if _changes(tangents[side])
+        if is_change(tangents[side])
     ]
-    return [result], [_total(terms, jax.typeof(result))]
+    return [result], [total(terms, jax.typeof(result))]
 
 
 def _outer_sum_transpose(of_results: Any, *leaves: Any, operation: OuterSum, tree: Any) -> list[Any]:
@@ -199,8 +207,8 @@ def _outer_sum_transpose(of_results: Any, *leaves: Any, operation: OuterSum, tre
     if not isinstance(cotangent := of_results[0], ad.Zero):
         side = int(ad.is_undefined_primal(leaves[1]))
         linear, other, groups = leaves[side].aval, leaves[1 - side], jax.tree.unflatten(tree, leaves).groups
-        rows = _multiply(operation, other, cotangent.astype(other.dtype), groups, linear.dtype, transpose_rhs=side == 0)
-        cotangents[side] = array_types.summed(rows, linear)
+        product = _derived_product(operation, other, cotangent.astype(other.dtype), groups, linear.dtype, side == 0)
+        cotangents[side] = array_types.summed(multiply(*product), linear)
     return cotangents
 
 

@@ -28,6 +28,9 @@ class _Shortcut:
     def launches(self) -> list[Launch]:
         return [Launch(self.plan.shown, self.choice)]
 
+    def as_dot(self, arrays: Any) -> None:
+        """A checkpoint's policy is asked only about the forward pass."""
+
     def run(self, arrays: Any) -> jax.Array:
         return self.plan.run(*arrays)
 

@@ -71,10 +71,13 @@ class Product(Contraction, Settings):
     def out_shape(self, arrays: Arrays) -> tuple[int, ...]:
         return (*leading_shape(arrays, leading_rank(arrays)), *self._swapped(*self._matrix(arrays)))
 
+    def result_type(self, arrays: Arrays) -> Any:
+        leaves, tree = jax.tree.flatten(arrays)
+        return result_types(*map(jax.typeof, leaves), operation=self, tree=tree)[0]
+
     def epilogue_type(self, arrays: Arrays) -> Any:
         """The type of the result before `transpose_out`."""
-        leaves, tree = jax.tree.flatten(arrays)
-        [out] = result_types(*map(jax.typeof, leaves), operation=self, tree=tree)
+        out = self.result_type(arrays)
         shape, spec = ((*each[:-2], *self._swapped(*each[-2:])) for each in (out.shape, array_types.spec_of(out)))
         return array_types.array_type(shape, out.dtype, out.sharding.mesh, spec, array_types.varying_axes([out]))
 
@@ -113,17 +116,20 @@ class Product(Contraction, Settings):
         """The plane splits as one of several runs of `width` columns sees them."""
         return tuple(min(max(split - part * width, 0), width) for split in self.plane_splits)
 
-    def sums(self, arrays: Arrays, multiply: Callable[[Self, Arrays], jax.Array]) -> list[jax.Array]:
-        """The float32 product with each `w`, with no bias or epilogue. Rows without an expert are 0."""
+    def parts(self, arrays: Arrays, dtype: np.dtype) -> list[tuple[Self, Arrays]]:
+        """The product with each `w`, with no bias or epilogue. Rows without an expert are 0."""
         width = self.columns(arrays) // len(arrays.w)
         fill = None if arrays.groups is None else zero_fill(leading_rank(arrays))
         plain = dataclasses.replace(self, gating=None, program=IDENTITY, operand_kinds=(), traced=None)
         parts = []
         for position, w in enumerate(arrays.w):
             splits = self._splits_of_part(position, width)
-            part = dataclasses.replace(plain, out_dtype=np.dtype(np.float32), plane_splits=splits, transpose_out=False)
-            parts.append(multiply(part, Arrays(arrays.x, (w,), (), (), arrays.groups, fill)))
+            part = dataclasses.replace(plain, out_dtype=dtype, plane_splits=splits, transpose_out=False)
+            parts.append((part, Arrays(arrays.x, (w,), (), (), arrays.groups, fill)))
         return parts
+
+    def sums(self, arrays: Arrays, multiply: Callable[[Self, Arrays], jax.Array]) -> list[jax.Array]:
+        return [multiply(*part) for part in self.parts(arrays, np.dtype(np.float32))]
 
     def with_indices(self, arrays: Arrays, kind: OperandKind, first: Any) -> tuple[Self, Arrays]:
         """Puts an array in the place of `pg.ROW` or `pg.COLUMN`, for when a kernel's own count would be off."""
@@ -181,16 +187,23 @@ class Product(Contraction, Settings):
             return branches[0]()
         return lax.switch(jnp.array(list(map(distinct.index, of_shards)))[split.index("n")], branches)
 
+    def folding(self, arrays: Arrays) -> Folding:
+        return Folding(self.out_shape(arrays)[:-2], leading_shape(arrays.w, leading_rank(arrays)))
+
+    def why_unfused(self, arrays: Arrays) -> str | None:
+        """Why these leading axes keep the bias and the epilogue out of the kernel."""
+        folding = self.folding(arrays)
+        if leading_shape((arrays.x, arrays.w, arrays.groups), leading_rank(arrays)) != folding.lead:
+            return "one product serves a whole batch"
+        if any(map(folding.varies_with_shared_weights, (*arrays.bias, *self.operands_of_kind(arrays, "per_expert")))):
+            return "a batch shares its weights, but not its bias"
+        return None
+
     def run(self, arrays: Arrays, launch: Launcher) -> jax.Array:
-        rank, shape = leading_rank(arrays), self.out_shape(arrays)
-        folding = Folding(shape[:-2], leading_shape(arrays.w, rank))
-        per_expert = self.operands_of_kind(arrays, "per_expert")
-        if 0 in folding.lead:
-            return jnp.zeros(shape, self.out_dtype)
-        if leading_shape((arrays.x, arrays.w, arrays.groups), rank) != folding.lead:
-            return self._run_unfused(arrays, launch, "one product serves a whole batch", lambda sums: sums)
-        if any(map(folding.varies_with_shared_weights, (*arrays.bias, *per_expert))):
-            return self._run_unfused(arrays, launch, "a batch shares its weights, but not its bias", lambda sums: sums)
+        if 0 in (folding := self.folding(arrays)).lead:
+            return jnp.zeros(self.out_shape(arrays), self.out_dtype)
+        if reason := self.why_unfused(arrays):
+            return self._run_unfused(arrays, launch, reason, lambda sums: sums)
         return _run_folded(self, arrays, folding, launch)
 
 

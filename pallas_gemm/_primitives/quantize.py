@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_gemm._dispatch import jax_changes
 from pallas_gemm._formats import FLOAT_SCALES, Format, Rounding, codec
 from pallas_gemm._formats.strips import encode_in_strips
 from pallas_gemm._primitives.folding import leading_shape
@@ -47,7 +48,8 @@ class Quantize(Operation):
     def encode(self, arrays: Plain) -> list[jax.Array]:
         array = jnp.broadcast_to(arrays.array, leading_shape(arrays, arrays.array.ndim))
         platform = None if self.backend == "xla" or self.device.simulated else self.device.arch
-        if (platform, self.format.name, self.rounding) == ("sm_90", "fp8_1x128", "exact"):
+        has_kernel = (platform, self.format.name, self.rounding) == ("sm_90", "fp8_1x128", "exact")
+        if has_kernel and not jax_changes.why_set_aside("skinny", self.device):
             from pallas_gemm._backends.mosaic.auxiliary import quantize_kernel  # Late: importing Pallas is slow.
 
             if array.dtype in FLOAT_SCALES and quantize_kernel.takes(array):

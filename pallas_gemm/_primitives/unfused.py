@@ -34,10 +34,12 @@ def of_each_row(array: jax.Array, groups: Groups, like: Any) -> jax.Array:
     return _for_each_row(of_entry, like, array.shape[-1], array, groups)
 
 
-def gate_and_up(parts: Sequence[jax.Array], gating: Gating | None) -> Sequence[jax.Array]:
+def gate_and_up(parts: Sequence[Any], gating: Gating | None) -> list[Any]:
+    """A tangent that is None counts as an array."""
     if gating is None or len(parts) != 1:
-        return parts
-    [array] = parts
+        return list(parts)
+    if (array := parts[0]) is None:
+        return [None, None]
     if gating == "halves":
         return jnp.split(array_types.gathered(array, -1), 2, axis=-1)
     aval, spec = jax.typeof(array), array_types.spec_of(jax.typeof(array))
@@ -45,7 +47,7 @@ def gate_and_up(parts: Sequence[jax.Array], gating: Gating | None) -> Sequence[j
     def pairs(array: jax.Array) -> jax.Array:
         return array.reshape(*aval.shape[:-1], aval.shape[-1] // 2, 2)
 
-    return jnp.unstack(array_types.automatically(pairs, array, mesh=aval.sharding.mesh, spec=(*spec, None)), axis=-1)
+    return [*jnp.unstack(array_types.automatically(pairs, array, mesh=aval.sharding.mesh, spec=(*spec, None)), axis=-1)]
 
 
 def finish(

@@ -1,0 +1,118 @@
+"""Under differentiation, a Mosaic backend holds an activation and its derivative in its products."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import pallas_gemm as pg
+from pallas_gemm._api.explain import launches_in
+from tests.harness import BF16, F16, F32, ProductTest, on_every_backend, shaped
+from tests.moe_forms import FORMS, gradients
+from tests.moe_oracle import assert_near, inputs, pulled_back
+
+ROUNDED_OFTEN = 2.0**-5
+
+
+def extensions(function, *args):
+    """For each product but those for `dw`: how many results it writes at once, and whether it gathers its rows."""
+    problems = (launch.problem for launch in launches_in(jax.make_jaxpr(function)(*args).jaxpr))
+    return [(len(each.results), each.source_rows is not None) for each in problems if hasattr(each, "results")]
+
+
+@on_every_backend
+class FusedTraining(ProductTest):
+    backends = ("hopper", "blackwell")
+
+    @parameterized.parameters(
+        ("halves", BF16, 3, 3),
+        ("pair", F16, 3, 4),
+        ("gpt_oss", BF16, 3, 4),
+        ("operands", BF16, 2, 3),
+        ("linear", BF16, 2, 3),
+    )
+    def test_block(self, name, dtype, forward_results, backward_results):
+        form = FORMS[name]
+        arrays = form.arrays(dtype)
+        changing = {key: arrays[key] for key in ("x", "w_in", "w_out", "weights")}
+
+        def ours(some):
+            return gradients(lambda some: form.ours(arrays | some, backend=self.backend), some)
+
+        self.assertEqual([count for count, _ in extensions(ours, changing)][:3], [forward_results, 0, backward_results])
+        assert_near(ours(changing)[1], gradients(lambda some: form.plain(arrays | some), changing)[1], ROUNDED_OFTEN)
+
+    def test_block_whose_activation_has_a_gradient(self):
+        form = FORMS["gpt_oss"]
+        arrays = form.arrays(BF16)
+        ours = gradients(functools.partial(form.ours, backend=self.backend), arrays)
+        assert_near(ours[1], gradients(form.plain, arrays)[1], ROUNDED_OFTEN)
+
+    @parameterized.parameters("vmap", "second")
+    def test_other_transformations_take_it_apart(self, how):
+        form = FORMS["halves"]
+        ours = gradients(functools.partial(form.ours, backend=self.backend), form.arrays(BF16), how)
+        assert_near(ours, gradients(form.plain, form.arrays(BF16), how), ROUNDED_OFTEN)
+
+    def test_block_under_the_recipe(self):
+        args = inputs((9,), 2, 3, 128, 128, BF16)
+        ours, expected = (
+            jax.jit(functools.partial(pulled_back, functools.partial(pg.moe, recipe="fp8", backend=backend)))(args)
+            for backend in (self.backend, "xla")
+        )
+        assert_near(ours, expected, 2.0**-4)  # A last bit moves some numbers across a tie of FP8.
+
+    @parameterized.parameters(None, "fp8_1x128")
+    def test_block_on_frozen_weights(self, quantize):
+        x, *plain, ids, weights = inputs((9,), 2, 3, 128, 128, BF16)
+        stored = [pg.quantize(w.mT, "fp8_128x128") for w in plain]
+
+        def results(backend, x):
+            def block(x):
+                return pg.moe(x, *stored, ids, weights, quantize=quantize, transpose_rhs=True, backend=backend)
+
+            return block(x), jax.vjp(block, x)[1](x)
+
+        assert_near(*(jax.jit(results, static_argnums=0)(each, x) for each in (self.backend, "xla")), ROUNDED_OFTEN)
+
+    @parameterized.parameters((jax.nn.gelu, False, 2), (pg.swiglu("interleaved"), True, 3), (pg.swiglu(), False, 3))
+    def test_product(self, epilogue, is_grouped, results):
+        if is_grouped:
+            arrays = {"x": self.random(20, 64), "w": self.random(2, 64, 64, scale=1 / 8), "bias": self.random(2, 64)}
+            product = functools.partial(pg.grouped_matmul, groups=pg.Groups.from_offsets(np.int32([1, 6, 17])))
+        else:
+            arrays = {"x": self.random(2, 10, 64), "w": self.random(64, 64, scale=1 / 8), "bias": self.random(64)}
+            product = pg.matmul
+
+        def on(backend, arrays):
+            return gradients(lambda a: product(**a, epilogue=epilogue, backend=backend), arrays)
+
+        self.assertEqual(extensions(functools.partial(on, self.backend), arrays)[0], (results, False))
+        assert_near(on(self.backend, arrays), on("xla", arrays), 2.0**-7)
+
+
+class ChoiceTest(parameterized.TestCase):
+    def step(self, **options):
+        weights = shaped(8, 512, 512), shaped(8, 256, 512)
+        args = shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
+        return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
+
+    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", None))
+    def test_both_products_of_the_tokens_are_fused(self, arch, backend):
+        with pg.testing.simulate(arch):
+            self.assertEqual(self.step(backend=backend), [(3, True), (0, False), (3, True), (0, False)])
+
+    def test_hopper_fuses_only_when_it_is_named(self):
+        with pg.testing.simulate("sm_90"):
+            self.assertEqual(self.step(), [(0, False)] * 4)
+
+    def test_a_dots_policy_keeps_a_fused_product(self):
+        def total(x, w):
+            return jnp.tanh(pg.matmul(x, w, epilogue=jax.nn.gelu).astype(F32)).sum()
+
+        layer = jax.checkpoint(total, policy=jax.checkpoint_policies.dots_saveable)
+        with pg.testing.simulate("sm_100"):
+            found = extensions(jax.value_and_grad(layer), shaped(1024, 512), shaped(512, 512))
+        self.assertEqual(found, [(2, False), (0, False)])
