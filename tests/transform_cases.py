@@ -41,7 +41,9 @@ def choices(a):
     """`[M, E]`, with a 1 for each row's expert."""
     offsets, rows = a.get("offsets", OFFSETS), np.arange(M)[:, None]
     in_group = (rows >= offsets[:-1]) & (rows < offsets[1:])
-    return in_group.astype(jnp.float32) @ (a.get("ids", IDS)[:, None] == np.arange(len(a["w"]))).astype(jnp.float32)
+    return in_group.astype(jnp.float32) @ (
+        a.get("ids", IDS)[:, None] == np.arange(len(a["w"]) if "w" in a else E)
+    ).astype(jnp.float32)
 
 
 def routed(a, w="w", subscripts="mk,ekn"):
