@@ -18,7 +18,7 @@ from pallas_gemm._epilogue import Epilogue
 from pallas_gemm._formats.qarray import QArray, values_of
 from pallas_gemm._primitives import array_types
 from pallas_gemm._primitives.product import Product
-from pallas_gemm.configs import Config
+from pallas_gemm.configs import Config, GradientConfig
 
 
 def matmul(
@@ -50,7 +50,7 @@ def matmul(
       transpose_rhs: `w` is `[..., N, K]`, as checkpoints store it.
       transpose_out: Swap the last two axes of the result.
       backend: Runs this backend or raises `pg.UnsupportedError`. None picks the fastest.
-      config: From `pallas_gemm.configs`. It implies its backend.
+      config: From `pallas_gemm.configs`. It implies its backend. A `GradientConfig` also says how `dw` runs.
 
     Returns:
       `[..., M, N]`, with N halved if the epilogue is gated.
@@ -194,7 +194,8 @@ def described(
         transpose_rhs=bool(transpose_rhs),
         transpose_out=checks.flag("transpose_out", transpose_out),
         backend=_dispatch.requested_backend(backend, config),
-        config=config,
+        config=config.forward if isinstance(config, GradientConfig) else config,
+        gradient_config=config if isinstance(config, GradientConfig) else None,
         gating=epilogue.gated if epilogue else None,
         device=current_device(),
         traced_groups=inputs.groups is not None and grouping.has_traced_bounds(inputs.groups),

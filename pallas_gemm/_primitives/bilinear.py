@@ -34,7 +34,9 @@ def _settings(source: Contraction, dtype: np.dtype, out_dtype: np.dtype) -> dict
     """Returns the settings of an operation on factors of `dtype` in the derivative of `source`."""
     # Without a precision, float32 is where bfloat16 and float16 meet, and must lose nothing.
     precision = source.precision or (lax.Precision.HIGHEST,) * 2 if dtype == jnp.float32 else None
-    shared = {name: getattr(source, name) for name in ("device", "backend", "traced_groups", "recipe")}
+    shared = {
+        name: getattr(source, name) for name in ("device", "backend", "traced_groups", "recipe", "gradient_config")
+    }
     return {"out_dtype": out_dtype, "precision": precision, **shared}
 
 
@@ -75,7 +77,7 @@ def of_each_row(source: Contraction, array: jax.Array, groups: Groups, like: Any
         rows = lookup(*primals)
         ones = jnp.ones((*rows.shape[:-1], 1), rows.dtype)
         ones = array_types.resharded(ones, like.sharding.mesh, (*array_types.spec_of(jax.typeof(rows))[:-1], None))
-        exact = dataclasses.replace(source, precision=None, recipe=None)
+        exact = dataclasses.replace(source, precision=None, recipe=None, gradient_config=None)
         change = multiply(*_derived_product(exact, ones, tangents[0], primals[1], rows.dtype, transpose_rhs=False))
         return rows, array_types.spread(change, jax.typeof(rows))
 

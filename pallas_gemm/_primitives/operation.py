@@ -21,6 +21,7 @@ from pallas_gemm._compat import jax_tracing, remat
 from pallas_gemm._core import Device
 from pallas_gemm._primitives import array_types, partitioner
 from pallas_gemm._primitives.splits import Signature, Split, choose_split
+from pallas_gemm.configs import GradientConfig
 
 
 class Launch(NamedTuple):
@@ -79,6 +80,7 @@ class Contraction(Operation):
     precision: Any
     traced_groups: bool = False  # Concrete ones have been checked already.
     recipe: str | None = None  # With "fp8", plain operands are quantized in blocks along the sum before they meet.
+    gradient_config: GradientConfig | None = None  # For the gradient of the weights.
 
     def uncut(self) -> Self:
         """XLA's loop over groups would gather its operands too, so the backend stays."""

@@ -14,7 +14,6 @@ from pallas_gemm._primitives import array_types, expert_shards
 from pallas_gemm._primitives.folding import Folding, groups_of_shard, leading_shape
 from pallas_gemm._primitives.operation import Contraction, Launch, Launcher
 from pallas_gemm._primitives.splits import EXPERT, Signature, Split
-from pallas_gemm.configs import GradientConfig
 
 
 class Factors(NamedTuple):
@@ -28,7 +27,6 @@ class OuterSum(Contraction):
     """It returns `[*lead, experts, p, q]`, with size 1 on the leading axes that it sums too."""
 
     experts: int
-    gradient_config: GradientConfig | None = None
     kept: tuple[bool, ...]  # For each leading axis, whether its entries have results of their own.
     unreduced: frozenset[str] = frozenset()  # The explicit axes on which the weights are tagged `reduced`.
     expert_axes: tuple[Any, ...] = ()  # The explicit axes along which the experts are sharded.

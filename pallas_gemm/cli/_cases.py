@@ -105,14 +105,18 @@ def normal(seed: int, shape: tuple[int, ...], scale: float) -> jax.Array:
     return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
 
 
-def make_inputs(case: Case) -> Inputs:
+def uneven_sizes(case: Case) -> jax.Array | None:
     """Rows are dealt at random to experts of uneven popularity, so groups are unequal and unaligned."""
+    if case.experts is None:
+        return None
+    rng = np.random.default_rng(0)
+    popularity = np.exp(0.5 * rng.standard_normal(case.experts))
+    return jnp.asarray(rng.multinomial(case.m, popularity / popularity.sum()), jnp.int32)
+
+
+def make_inputs(case: Case) -> Inputs:
     batch = () if case.batch is None else (case.batch,)
-    lead, sizes = (() if case.experts is None else (case.experts,)), None
-    if case.experts is not None:
-        rng = np.random.default_rng(0)
-        popularity = np.exp(0.5 * rng.standard_normal(case.experts))
-        sizes = jnp.asarray(rng.multinomial(case.m, popularity / popularity.sum()), jnp.int32)
+    lead, sizes = (() if case.experts is None else (case.experts,)), uneven_sizes(case)
     bias = normal(2, (*lead, case.n), 1.0) if case.swiglu else None
     x, w = normal(0, (*batch, case.m, case.k), 1.0), normal(1, (*batch, *lead, case.n, case.k), case.k**-0.5)
     x, w = (

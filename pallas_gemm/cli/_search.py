@@ -1,4 +1,4 @@
-"""Finds each backend's fastest config for one product."""
+"""Finds each backend's fastest config for one product, or for the gradient of its weights."""
 
 import concurrent.futures
 import dataclasses
@@ -11,7 +11,7 @@ import jax
 
 from pallas_gemm import _dispatch
 from pallas_gemm._api.explain import launches_in
-from pallas_gemm._core import Device, Problem
+from pallas_gemm._core import Device
 from pallas_gemm.cli import _cases, _timing
 from pallas_gemm.cli._cases import Inputs
 from pallas_gemm.cli._measure import with_progress
@@ -31,17 +31,27 @@ class Search:
     _calls: dict[Config, Callable[[], Any]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def problem(self) -> Problem:
+    def problem(self) -> Any:
         [launch] = launches_in(jax.make_jaxpr(self._product(None))(self.inputs).jaxpr)
         return launch.problem
+
+    @property
+    def untuned(self) -> Config:
+        return _dispatch.untuned(self.problem, self.device).config
 
     @functools.cached_property
     def defaults(self) -> list[Config]:
         names = _dispatch.tunable_backends(self.problem, self.device)
         return [_dispatch.load_backend(name).default_config(self.problem, self.device) for name in names]
 
+    def _candidates(self, backend: str) -> Sequence[Config]:
+        return _dispatch.load_backend(backend).candidate_configs(self.problem, self.device)
+
     def _product(self, config: Config | None) -> Callable[[Inputs], jax.Array]:
         return functools.partial(_cases.ours, transpose_rhs=self.transpose_rhs, config=config)
+
+    def _error(self, result: jax.Array) -> float:
+        return _cases.error(result, self.answer)
 
     def run(self, most: int) -> dict[Config, float]:
         """The times of the defaults, and of up to `most` other configs for each backend, that give the right result."""
@@ -49,8 +59,7 @@ class Search:
         for default, time in times.items():
             configs.append(default)
             if time <= _WORTH_SEARCHING * min(times.values()):
-                candidates = _dispatch.load_backend(default.backend).candidate_configs(self.problem, self.device)
-                configs += [config for config in candidates if config != default][:most]
+                configs += [config for config in self._candidates(default.backend) if config != default][:most]
         return self._times(configs)
 
     def winners(self, times: dict[Config, float]) -> dict[Config, float]:
@@ -63,7 +72,7 @@ class Search:
         new = [config for config in configs if config not in self._calls]
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             compiling = {config: threads.submit(self._compiled, config) for config in new}
-            for config in with_progress(new, lambda config: f"{self.problem} on {config.backend}"):
+            for config in with_progress(new, lambda config: f"{self.problem} on {config.backend or 'its default'}"):
                 self._check(config, compiling[config].result)
         calls = {config: self._calls[config] for config in configs if config in self._calls}
         return _timing.microseconds(calls) if calls else {}
@@ -73,7 +82,7 @@ class Search:
 
     def _check(self, config: Config, compiled: Callable[[], Any]) -> None:
         try:
-            error = _cases.error(compiled()(self.inputs), self.answer)
+            error = self._error(compiled()(self.inputs))
         except jax.errors.JaxRuntimeError as failure:
             if "RESOURCE_EXHAUSTED" not in str(failure):
                 raise

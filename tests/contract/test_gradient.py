@@ -9,6 +9,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm._core.device import current_device
+from pallas_gemm.configs import GradientConfig
 from tests import oracle
 from tests.harness import BF16, F16, F32, ProductTest, on_every_backend, shaped
 
@@ -25,12 +26,13 @@ class Gradient(ProductTest):
         if self.is_emulated or (device := current_device()).simulated or device.platform == "cpu":
             self.skipTest("it needs the backend's GPU")
 
-    def weight_gradient(self, experts, x, dy, groups, transpose_rhs=False):
+    def weight_gradient(self, experts, x, dy, groups, transpose_rhs=False, config=None):
         """A function of the last three."""
         w = shaped(experts, *(x.shape[1], dy.shape[1])[:: -1 if transpose_rhs else 1], dtype=dy.dtype)
 
         def gradient(x, dy, groups):
-            product = functools.partial(self.grouped_matmul, x, groups=groups, transpose_rhs=transpose_rhs)
+            options = {"groups": groups, "transpose_rhs": transpose_rhs, "config": config}
+            product = functools.partial(self.grouped_matmul, x, **options)
             return jax.linear_transpose(product, w)(dy)[0]
 
         return self.on_backend(gradient, x, dy, groups)
@@ -59,6 +61,15 @@ class Gradient(ProductTest):
         self.assert_close(result, oracle.outer_sums(x, dy, owner, 4))
         np.testing.assert_array_equal(result[1], 0)
 
+    @pytest.mark.exhaustive
+    def test_split_rows_keep_a_nan_in_its_expert(self):
+        sizes, x, dy = np.int32([130, 0, 520, 1, 100]), self.random(760, 24), self.random(760, 40)
+        owner = oracle.row_experts(760, 5, sizes=sizes)
+        x[owner < 0], x[129, 3], dy[400, 5] = np.nan, np.nan, np.nan
+        result = self.weight_gradient(5, x, dy, sizes, config=GradientConfig(splits=6))(x, dy, sizes)
+        self.assert_close(result, oracle.outer_sums(x, dy, owner, 5), BF16)
+        np.testing.assert_array_equal(result[1], 0)
+
     @parameterized.parameters(2, 5)
     @pytest.mark.exhaustive
     def test_more_or_fewer_groups_than_experts(self, experts):
@@ -67,11 +78,12 @@ class Gradient(ProductTest):
         expected = oracle.outer_sums(x, dy, oracle.row_experts(90, experts, sizes=sizes), experts)
         self.assert_close(self.weight_gradient(experts, x, dy, groups)(x, dy, groups), expected)
 
-    @parameterized.parameters((3, 40, 200, 136), (7, 5, 72, 264))
+    @parameterized.parameters((3, 40, 200, 136, None), (7, 5, 72, 264, None), (3, 40, 24, 40, 3), (7, 5, 24, 40, 9))
     @pytest.mark.exhaustive
-    def test_random_routings_some_of_them_bad(self, experts, count, k, n):
+    def test_random_routings_some_of_them_bad(self, experts, count, k, n, splits):
         x, dy = self.random(400, k), self.random(400, n)
-        gradient = self.weight_gradient(experts, x, dy, pg.Groups.from_offsets([0] * (count + 1), [0] * count, 0))
+        groups = pg.Groups.from_offsets([0] * (count + 1), [0] * count, 0)
+        gradient = self.weight_gradient(experts, x, dy, groups, config=splits and GradientConfig(splits=splits))
         for draw in range(4):
             offsets = np.sort(self.rng.integers(-20, 440, count + 1)) + self.rng.integers(-9, 9, count + 1) * (draw % 2)
             ids, active = self.rng.integers(-1, experts + 1, count), count - draw

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from pallas_gemm._backends import refusal
-from pallas_gemm._backends.xla.gradient import weight_gradient
+from pallas_gemm._backends.xla.gradient import gradient_configs, gradient_fault, weight_gradient
 from pallas_gemm._backends.xla.row_blocks import HEIGHTS, dot, fold_blocks, height_for
 from pallas_gemm._core import Arrays, Device, Problem, WeightGradient, grouping
 from pallas_gemm._core.checks import common_dtype
@@ -16,7 +16,7 @@ from pallas_gemm._core.problem import filled, gate_and_up
 from pallas_gemm._formats.codec import as_plain
 from pallas_gemm.configs import XlaConfig
 
-__all__ = ["weight_gradient"]
+__all__ = ["gradient_configs", "gradient_fault", "weight_gradient"]
 
 
 def why_not(problem: Problem | WeightGradient, device: Device) -> None:

@@ -43,7 +43,8 @@ def quantized(blocks: Blocks, factor: Any, device: Device) -> QArray:
         own_rows = [row for at in range(0, 4 * _OWN_ROWS, 16) for row in ptx.ld_global_v4(indices + at)]
         addresses = (ptx.global_address(memory, row.widened() * width + column) for row in own_rows)
         loaded = [ptx.ld_global_v4(address, row >= 0) for address, row in zip(addresses, own_rows, strict=True)]
-        first, own_scales = block * width + column, []
+        first = block * width + column
+        own_scales: list[Int] = []
         for words in zip(*loaded, strict=True):
             for numbers in zip(*(rounding.floats(word, source.dtype) for word in words), strict=True):
                 amax = rounding.amax(numbers, lanes=1)
