@@ -67,6 +67,19 @@ def partitioned_adapters(mesh, _):
             assert_near(with_gradients(layer, X, ids), expected)
 
 
+def adapters_by_column(mesh, _):
+    """Inside `shard_map`, few rows are not sorted."""
+    base = nn.Linear(H, 16, use_bias=False, rngs=nnx.Rngs(0))
+    layer = nn.MultiLoRA(H, 4, 16, 4, base_module=base, b_initializer=NORMAL, rngs=nnx.Rngs(0))
+    specs = jax.tree.map(lambda leaf: P(*[None] * (leaf.ndim - 1), "b" if leaf.shape[-1] == 16 else None), layer)
+    ids = np.array([3, -1, 0, 3])
+    expected = with_gradients(layer, X, ids)
+    with jax.set_mesh(mesh):
+        sharded = jax.shard_map(nn.MultiLoRA.__call__, in_specs=(specs, P("a"), P("a")), out_specs=P("a", "b"))
+        arguments = jax.device_put((layer, X, ids), (specs, P("a"), P("a")))
+        assert_near(jax.jit(jax.value_and_grad(lambda *args: jnp.sin(sharded(*args)).sum()))(*arguments), expected)
+
+
 def loaded(mesh, folder):
     for family, layout in (("deepseek_v3", None), ("gpt_oss", None), ("gpt_oss", "gpt-oss")):
         model = Model(family, layout)
@@ -89,5 +102,7 @@ def loaded(mesh, folder):
 
 if __name__ == "__main__":
     name, kind, folder = sys.argv[1:]
-    check = {each.__name__: each for each in (partitioned_experts, partitioned_adapters, loaded)}[name]
+    check = {each.__name__: each for each in (partitioned_experts, partitioned_adapters, adapters_by_column, loaded)}[
+        name
+    ]
     check(jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType[kind],) * 2), pathlib.Path(folder))

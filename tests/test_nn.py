@@ -115,24 +115,34 @@ class MoETest(MoeTestCase):
 
     def test_quantizes_the_shared_expert_too_or_nothing(self):
         def quantized(shared_features):
-            layer = nn.MoE(32, 32, 4, 2, shared_features=shared_features, rngs=rngs())
+            layer = nn.MoE(32, 32, 4, 2, shared_features=shared_features, recipe="fp8", rngs=rngs())
             with contextlib.suppress(ValueError):
                 layer.quantize("mxfp4")
-            return [isinstance(w, nn.Quantized) for w in (layer.w_in, layer.w_out, layer.shared.w_in)]
+            return [isinstance(w, nn.Quantized) for w in (layer.w_in, layer.w_out, layer.shared.w_in)] + [
+                not layer.recipe
+            ]
 
-        jax.eval_shape(lambda: self.assertEqual([quantized(64), quantized(40)], [[True] * 3, [False] * 3]))
+        jax.eval_shape(lambda: self.assertEqual([quantized(64), quantized(40)], [[True] * 4, [False] * 4]))
 
     @parameterized.parameters(
         ({"scoring": "tanh"}, "scoring: got 'tanh', expected 'softmax' or 'sigmoid'"),
         ({"num_groups": 3}, "num_groups: got 3, expected a divisor of num_experts = 4"),
         ({"num_groups": 4, "top_groups": 1}, "top_groups: got 1, .* enough groups of 1 experts for top_k = 2"),
         ({"top_groups": 2}, "top_groups: got 2, expected at most num_groups = 1"),
+        ({"recipe": "fp4"}, "recipe: got 'fp4'"),
+        ({"recipe": "fp8", "activation_format": "mxfp8"}, "activation_format: got 'mxfp8', expected None"),
         ({"shared_features": -1}, "shared_features: got -1"),
         ({"kernel_init": nnx.with_partitioning(NORMAL, (None,) * 4)}, "initializer: got the partitioning"),
     )
     def test_bad_keywords(self, options, message):
         with self.assertRaisesRegex(ValueError, message):
             nnx.eval_shape(lambda: nn.MoE(32, 8, 4, 2, **options, rngs=rngs()))
+
+    def test_recipe_is_for_all_but_the_router(self):
+        layer = nnx.eval_shape(lambda: nn.MoE(32, 8, 4, 2, shared_features=8, recipe="fp8", rngs=rngs()))
+        self.assertEqual(
+            ["fp8" in each.product for each in pg.explain(nn.MoE.__call__, layer, X)], [False] + [True] * 4
+        )
 
     def test_partitioned_initializers(self):
         def specs(names):

@@ -47,6 +47,13 @@ class MoETest(FolderTestCase, MoeTestCase):
         loss = jax.jit(nn.MoE.balance_loss)(self.loaded(model), X)
         assert_near(loss, EXPERTS * counts @ probabilities / counts.sum())
 
+    def test_biases_of_experts_that_are_stored_one_by_one(self):
+        model, biases = Model("mixtral"), self.rng.normal(size=(EXPERTS, H)).astype(F32)
+        model.tensors |= {f"experts.{number}.w3.bias": bias for number, bias in enumerate(biases)}
+        layer = self.loaded(model)
+        np.testing.assert_array_equal(layer.bias_in[...], np.hstack([0 * biases, biases]))
+        self.assertIsNone(layer.bias_out)
+
     def test_types(self):
         layer = self.loaded(Model("llama4"), dtype=BF16)
         self.assertEqual([each.dtype for each in (layer.w_in, layer.shared.w_out)], [BF16] * 2)
@@ -115,6 +122,11 @@ class LinearTest(FolderTestCase, MoeTestCase):
         write_file(self.folder, {"m.weight": X[0], "m.bias": X[1, :, 0]})
         layer = nn.Linear.from_checkpoint(self.folder, "m.weight", dtype=BF16)
         self.assertEqual([each.dtype for each in (layer.kernel, layer.bias, jax.eval_shape(layer, X))], [BF16] * 3)
+
+    def test_float8_without_scales(self):
+        weight = X[0].astype("float8_e4m3fn")
+        write_file(self.folder, {"m.weight": weight})
+        assert_near(call(nn.Linear.from_checkpoint(self.folder, "m.weight"), X), X @ np.float32(weight).T)
 
     def test_gpt2_stores_inputs_first(self):
         weight = np.float32(self.rng.normal(size=(H, H)))

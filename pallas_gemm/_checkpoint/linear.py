@@ -31,13 +31,13 @@ class Affine(NamedTuple):
 
 def read_linear(path: Any, name: Any, sharding: Placement) -> tuple[Affine, tuple[int, ...]]:
     """The joined modules, and the N of each. `sharding` is that of `[N, K]`."""
-    names, checkpoint = [each.removesuffix(".weight") for each in checked_names(name)], Checkpoint(path)
+    names, checkpoint = checked_names(name), Checkpoint(path)
     modules = [find_module(checkpoint, each) for each in names]
     for module in modules:
         if len(module.shape) != 2:
             raise ValueError(f"name: got {module.stored}, expected the matrix of a linear layer")
     has_conv1d = any(each in _CONV1D_MODELS for each in checkpoint.config_values("model_type"))
-    if not (has_conv1d and names[0].endswith(_CONV1D_MODULES) and modules[0].format is None):
+    if not (has_conv1d and names[0].removesuffix(".weight").endswith(_CONV1D_MODULES) and modules[0].format is None):
         return read_affine(checkpoint, names, sharding), tuple(module.shape[0] for module in modules)
     parts = [values_of(read_weight(checkpoint, [each], None)).T for each in names]
     weight, widths = jax.device_put(jnp.concatenate(parts), checked_sharding(sharding)), tuple(map(len, parts))
@@ -58,7 +58,7 @@ def _bias(checkpoint: Checkpoint, names: Sequence[str], widths: Sequence[int], v
     """Sharded like the leading axes of `values`. Among joined modules, one without a bias gets zeros."""
     parts = {}
     for name, width in zip(names, widths, strict=True):
-        if (found := _bias_name(checkpoint, name)) is None:
+        if (found := _bias_name(checkpoint, name.removesuffix(".weight"))) is None:
             checkpoint.require_every_shard(f"{name!r} may have a bias that was not found")
             continue
         parts[name] = values_of(read_weight(checkpoint, [found], None))

@@ -76,10 +76,10 @@ class SharedExpert(FeedForward):
         )
         self.features, self.dtype, self.param_dtype = features, dtype, param_dtype
 
-    def __call__(self, x: jax.Array, activation: Activation) -> jax.Array:
+    def __call__(self, x: jax.Array, activation: Activation, recipe: str | None) -> jax.Array:
         x_dtype, out_dtype, w_in, w_out, transposed = self._operands(x)
         bias_in, bias_out = map(_weights.value_of, (self.bias_in, self.bias_out))
         rows = jnp.atleast_2d(x).astype(x_dtype)
-        rows = pg.matmul(rows, w_in, bias=bias_in, epilogue=activation, transpose_rhs=transposed)
-        rows = pg.matmul(rows, w_out, bias=bias_out, out_dtype=out_dtype, transpose_rhs=transposed)
+        rows = pg.matmul(rows, w_in, bias=bias_in, epilogue=activation, recipe=recipe, transpose_rhs=transposed)
+        rows = pg.matmul(rows, w_out, bias=bias_out, out_dtype=out_dtype, recipe=recipe, transpose_rhs=transposed)
         return rows[0] if x.ndim == 1 else rows

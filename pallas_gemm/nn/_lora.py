@@ -96,12 +96,12 @@ class MultiLoRA(nnx.Module):
         ids = jnp.asarray(grouping.ids_as_int32("adapter_ids", adapter_ids))
         if ids.shape != x.shape[:-1][: ids.ndim]:
             raise ValueError(f"adapter_ids: got shape {ids.shape}, expected leading axes of x, of shape {x.shape}")
-        x, width = jnp.asarray(x), sum(self.out_features)
-        base = None if self.base_module is None else self.base_module(x)
+        factors, base = self._factors(x), None if self.base_module is None else self.base_module(x)
+        width = factors.b.shape[-2 if factors.transposed else -1]  # Under `shard_map`, a part of `out_features`.
         if base is not None and jnp.shape(base)[-1:] not in ((), (width,)):
             raise ValueError(f"base_module: got a result of shape {base.shape}, expected the adapters' width, {width}")
-        factors = self._factors(x)
-        x, mesh = x.astype(factors.dtype), array_types.mesh_of(map(jax.typeof, jax.tree.leaves((x, ids, factors.a))))
+        x = jnp.asarray(x).astype(factors.dtype)
+        mesh = array_types.mesh_of(map(jax.typeof, jax.tree.leaves((x, ids, factors.a, factors.b, base))))
         if x.size == 0:
             added = jnp.zeros((*x.shape[:-1], width), x.dtype)
         elif ids.size > _MOST_UNSORTED_IDS or mesh.explicit_axes or mesh.auto_axes:

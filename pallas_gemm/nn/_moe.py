@@ -10,6 +10,7 @@ from jax import lax
 
 import pallas_gemm as pg
 from pallas_gemm._checkpoint.moe import read_block
+from pallas_gemm._core import checks
 from pallas_gemm._moe.block import SWIGLU
 from pallas_gemm.nn import _initializers, _routing, _weights
 from pallas_gemm.nn._experts import Activation, FeedForward, SharedExpert, columns_for
@@ -36,6 +37,7 @@ class MoE(FeedForward):
       weight_inputs: Weight each expert's input, and not its output.
       shared_features: The width inside `shared`, an expert that every token gets with weight 1. 0 means none.
       activation_format: The `quantize` of `pg.moe`.
+      recipe: As in `pg.moe`, for the shared expert too, but not for the router.
       dtype: Of the experts' products. Defaults to one that holds the input and the parameters.
       param_dtype: Of the parameters.
       kernel_init: Draws the router, and each matrix of each expert. A partitioning applies to the experts.
@@ -60,6 +62,7 @@ class MoE(FeedForward):
         weight_inputs: bool = False,
         shared_features: int = 0,
         activation_format: str | None = None,
+        recipe: str | None = None,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         kernel_init: jax.nn.initializers.Initializer = nnx.nn.linear.default_kernel_init,
@@ -69,6 +72,9 @@ class MoE(FeedForward):
         _routing.check(num_experts, top_k, scoring, num_groups, top_groups)
         if shared_features < 0:
             raise ValueError(f"shared_features: got {shared_features}, expected a width, or 0 for no shared expert")
+        self.recipe = None if recipe is None else checks.recipe(recipe)
+        if recipe is not None and activation_format is not None:
+            raise ValueError(f"activation_format: got {activation_format!r}, expected None, since a recipe has its own")
         self.router = Linear(
             features,
             num_experts,
@@ -137,12 +143,16 @@ class MoE(FeedForward):
         return moe
 
     def quantize(self, format: str) -> None:
-        """Replaces `w_in` and `w_out` with `Quantized` ones, transposed, in `shared` too. The router stays as it is."""
+        """Replaces `w_in` and `w_out` with `Quantized` ones, transposed, in `shared` too.
+
+        The router stays as it is, and any `recipe` ends.
+        """
         parts: list[FeedForward] = [self] if self.shared is None else [self, self.shared]
         # The format may refuse any of them, and then none must have changed.
         quantized = [[_weights.quantized(w, format) for w in part._matrices()] for part in parts]
         for part, matrices in zip(parts, quantized, strict=True):
             part.w_in, part.w_out = matrices
+        self.recipe = None
 
     def _logits(self, x: jax.Array) -> jax.Array:
         _weights.require_features(x, self.features)
@@ -186,7 +196,7 @@ class MoE(FeedForward):
         if self.shared is None:
             return result
         with jax.numpy_dtype_promotion("standard"):
-            return result + self.shared(x, self.activation)
+            return result + self.shared(x, self.activation, self.recipe)
 
     def _routed(self, x: jax.Array, expert_axis: str | None) -> jax.Array:
         ids, weights = self.route(x)
@@ -210,6 +220,7 @@ class MoE(FeedForward):
             bias_in=_weights.value_of(self.bias_in),
             bias_out=_weights.value_of(self.bias_out),
             quantize=self.activation_format,
+            recipe=self.recipe,
             out_dtype=None if x_dtype == out_dtype else out_dtype,
             transpose_rhs=transposed,
         )

@@ -94,7 +94,11 @@ def loaded(weight: Any, dtype: DTypeLike | None) -> Any:
     """The variable for a checkpoint's array, or None for None."""
     if isinstance(weight, pg.QArray):
         return Quantized(weight)
-    return nnx.data(None) if weight is None else nnx.Param(weight if dtype is None else weight.astype(dtype))
+    if weight is None:
+        return nnx.data(None)
+    if is_narrow(weight) and weight.ndim > 1:
+        return Quantized(weight.mT)
+    return nnx.Param(weight if dtype is None else weight.astype(dtype))
 
 
 def loaded_dtype(dtype: DTypeLike | None, *weights: Any) -> DTypeLike:

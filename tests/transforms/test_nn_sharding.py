@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.exhaustive(off_device=True)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("check", ["partitioned_experts", "partitioned_adapters", "loaded"])
+@pytest.mark.parametrize("check", ["partitioned_experts", "partitioned_adapters", "adapters_by_column", "loaded"])
 def test_on_four_devices(check, kind, tmp_path):
     subprocess.run(
         [sys.executable, "-m", "tests.nn_processes", check, kind, tmp_path],
