@@ -213,6 +213,9 @@ class _Builder:
                 return inputs[0] if dtype == input_dtype else step("convert", *inputs)
             case "square" | "integer_pow":
                 return self.power(inputs[0], eqn.params.get("y", 2), dtype)
+            case "one_minus_square":  # The derivative of tanh.
+                one = Constant.of(1, dtype)
+                return step("mul", step("sub", one, *inputs), step("add", one, *inputs))
             case "clamp":
                 return step("min", step("max", inputs[1], inputs[0]), inputs[2])
             case "add_any":

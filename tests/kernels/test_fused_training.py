@@ -46,7 +46,7 @@ class FusedTraining(ProductTest):
 
     def test_block_whose_activation_has_a_gradient(self):
         form = FORMS["gpt_oss"]
-        arrays = form.arrays(BF16)
+        arrays = jax.tree.map(lambda each: each.astype(BF16), form.arrays())
         ours = gradients(functools.partial(form.ours, backend=self.backend), arrays)
         assert_near(ours[1], gradients(form.plain, arrays)[1], ROUNDED_OFTEN)
 
@@ -103,6 +103,12 @@ class ChoiceTest(parameterized.TestCase):
     def test_both_products_of_the_tokens_are_fused(self, arch, backend):
         with pg.testing.simulate(arch):
             self.assertEqual(self.step(backend=backend), [(3, True), (0, False), (3, True), (0, False)])
+
+    @parameterized.parameters("gelu", "mish", "relu", "softplus", "elu")
+    def test_derivatives_of_activations_are_fused(self, name):
+        activation = pg.Epilogue(lambda gate, up: getattr(jax.nn, name)(gate) * up, gated="halves")
+        with pg.testing.simulate("sm_100"):
+            self.assertEqual(self.step(activation=activation)[2], (3, True))
 
     def test_hopper_fuses_only_when_it_is_named(self):
         with pg.testing.simulate("sm_90"):
