@@ -80,9 +80,7 @@ class Producer {
   }
 
   PG_DEVICE void put(int terms, Unit unit, Vector (&from)[kUnitLines]) {
-    if (terms < kBlockK) {
-      PG_UNROLLED(j, kUnitLines) from[j] = 8 * unit.place + j < terms ? from[j] : Vector{};
-    }
+    PG_UNROLLED(j, kUnitLines) from[j] = 8 * unit.place + j < terms ? from[j] : Vector{};
     if constexpr (kKIsLast) {
       ring_.vector(at_, unit.line, unit.place) = from[0];
     } else {
