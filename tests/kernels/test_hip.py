@@ -1,6 +1,7 @@
 """The HIP kernel's results: on one of its GPUs, and in its form for the CPU as each of them."""
 
 import dataclasses
+import functools
 import pathlib
 import shutil
 import tempfile
@@ -82,9 +83,10 @@ class Contract(OnHip, test_dense.Dense):
         result = self.matmul(x, w.T if transpose_rhs else w, transpose_rhs=transpose_rhs)
         self.assert_close(result, oracle.dense(x, w))
 
-    def test_gradients(self):
+    @parameterized.parameters((None,), (TINY,))
+    def test_gradients(self, config):
         x, w, cotangent = self.random(24, 40), self.random(40, 56), self.random(24, 56)
-        dx, dw = jax.vjp(self.matmul, jnp.asarray(x), jnp.asarray(w))[1](cotangent)
+        dx, dw = jax.vjp(functools.partial(self.matmul, config=config), jnp.asarray(x), jnp.asarray(w))[1](cotangent)
         self.assert_close(dx, oracle.dense(cotangent, w.T))
         self.assert_close(dw, oracle.dense(x.T, cotangent))
 

@@ -21,8 +21,8 @@ from pallas_gemm.configs import HipConfig
 from tests.harness import shaped
 
 # These are near the limit of registers on AMD, with 8 and with 16 warps.
-WIDEST = HipConfig(block_m=256, block_n=128, warp_m=128, stages=2)
-CROWDED = HipConfig(warp_m=32, consumer_warps=8, a_warps=4, b_warps=4)
+WIDEST = HipConfig(block_m=256, block_n=160, warp_m=128, warp_n=80, stages=2)
+CROWDED = HipConfig(block_m=256, consumer_warps=8, a_warps=4, b_warps=4, stages=2)
 VARIANTS = {
     "large": builds.Variant("bfloat16", "bfloat16", False, limits.LARGE),
     "large_nk": builds.Variant("float16", "float32", True, limits.LARGE),

@@ -17,7 +17,7 @@ _STEPS_AND_LIMITS = {
     **dict.fromkeys(("a_warps", "b_warps", "consumer_warps"), (1, _MOST_WARPS - 2)),
     "stages": (1, 8),
 }
-_OTHER_REGISTERS = 64  # A consumer's addresses and counts.
+_OTHER_WORDS = 2048  # A consumer warp's addresses and counts: 32 registers on AMD, and 64 on Hopper.
 
 
 def warps(config: HipConfig) -> int:
@@ -36,7 +36,7 @@ def _tiles(problem: Problem, config: HipConfig) -> int:
 def _registers(config: HipConfig, device: Device) -> tuple[int, int]:
     """What a consumer's lane needs, and what it can have. On all three chips, a quarter of the warps share 512."""
     words = config.warp_m * config.warp_n + (config.warp_m + config.warp_n) * config.warp_k // 2
-    return words // device.warp_threads + _OTHER_REGISTERS, min(512 // ceil_div(warps(config), 4), 256)
+    return (words + _OTHER_WORDS) // device.warp_threads, min(512 // ceil_div(warps(config), 4), 256)
 
 
 def config_fault(problem: Problem, config: HipConfig, device: Device) -> str | None:
