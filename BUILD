@@ -81,7 +81,8 @@ py_library(
     testonly = True,
     srcs = glob(["benchmarks/*.py", "tests/**/*.py"]),
     data = ["README.md", "bazel/hip.bzl", "benchmarks/results.json", "pyproject.toml"] +
-           glob(["docs/*.md", "docs/*.svg", "tests/**/*.cc", "tests/*.txt", "tests/released/*.json", "tests/released/*.zip"]),
+           glob(["docs/*.md", "docs/*.svg"]) +
+           glob(["tests/**/*.cc", "tests/*.txt", "tests/released/*.json", "tests/released/*.zip"]),
     deps = [":pallas_gemm"],
 )
 

@@ -168,8 +168,8 @@ class MutationTest(OnHip):
     arch = "gfx942"
 
     def check(self, k):
-        self.use_cores(1)
-        x, w = self.random(37, k), self.random(k, 40)
+        self.use_cores(4)  # Each block starts its warps in another order.
+        x, w = self.random(69, k), self.random(k, 40)
         self.assert_close(self.matmul(x, w, config=TINY), oracle.dense(x, w))
 
     @parameterized.named_parameters(
