@@ -36,8 +36,8 @@ def why_not_extended(problem: Problem) -> str | None:
     """These are the limits of the Mosaic kernels, beyond those for a plain product."""
     if problem.source_rows is not None and problem.batch > 1:
         return "it gathers no rows for a batch"
-    if problem.sums_across_blocks:
-        return "it reads quantized weights only along their blocks"
+    if problem.sums_across_blocks and (problem.gating or problem.plane_splits):
+        return "it sums across the blocks of quantized weights only without gating and planes"
     return why_too_long(problem.source_rows or 0) or _why_not_these_results(problem)
 
 
@@ -192,6 +192,11 @@ def stores_by_tma(output: Output, columns: int) -> bool:
     if output.is_transposed:
         return output.m % unit == 0
     return output.n % unit == 0 and all(end % columns == 0 for end in output.plane_ends[:-1])
+
+
+def stored_column(problem: Problem, column: Any) -> Any:
+    """Where a column of `[K, N]` weights lies among their stored values, or how many of those hold so many."""
+    return column >> 1 if problem.w_bits == 4 else column
 
 
 def gate_and_up_are_interleaved(problem: Problem, weights: Sequence[Any]) -> bool:

@@ -44,6 +44,12 @@ def pairs_in(word: Int, bits: int) -> list[Pair]:
     return [Pair(each, shift) for each in (word, word // 256) for shift in (0, 4)]
 
 
+def neighbours(address: Int, bits: int) -> Pair:
+    """Loads two neighbouring values from shared memory."""
+    loaded = ptx.ld_shared_unsigned(address, 2 * bits)
+    return Pair(loaded if bits == 8 else ptx.mul_lo(loaded, 0x1001))
+
+
 def paired_alike(words: list[Int], bits: int) -> list[Register]:
     """Eight 16-bit values of x, as `pairs_in` pairs the weights."""
     if bits == 4:
@@ -156,6 +162,17 @@ _BY_ENCODING: dict[str, Callable[[np.dtype, np.dtype | None, bool], Decoder]] = 
     "e2m1": _e2m1,
     "int4": _int4,
 }
+
+
+def with_line_scale(decoder: Decoder, dtype: np.dtype) -> Decoder:
+    """It takes one more factor, a float32 that holds the remainder too. `decoder` must be exact."""
+    kind = ptx.type_name(dtype)
+
+    def decode(pair: Pair, factors: Factors) -> Int:
+        widen = ptx.widen_bfloat16_pair if kind == "bf16" else ptx.cvt_f16_pair
+        return _rescaled(widen(decoder.decode(pair, factors[:-1])), factors[-1:], kind)
+
+    return Decoder(decode, decoder.factors)
 
 
 def decoder_for(w: QArray | Ref, dtype: np.dtype) -> Decoder:

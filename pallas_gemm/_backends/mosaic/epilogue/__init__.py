@@ -90,7 +90,8 @@ class TileEpilogue:
     def load_ahead(self) -> list[ColumnInputs]:
         """It has an entry for each strip. The products hide these loads, where there are registers for them."""
         shared = [at for at, ref in enumerate(self.refs.operands) if ref is not None and ref.shape[1] == 1]
-        scales = [ref for w in self.refs.w if (ref := scale_of_sums(w)) is not None]
+        weights = () if self.problem.sums_across_blocks else self.refs.w  # Their decoder then takes every scale.
+        scales = [ref for w in weights if (ref := scale_of_sums(w)) is not None]
         return [
             ColumnInputs(
                 [scale * self.remainder for scale in self._by_weight(scales, strip, transposed=True)],

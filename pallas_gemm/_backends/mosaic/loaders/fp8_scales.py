@@ -16,7 +16,7 @@ from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
-from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div, quotient, round_up
+from pallas_gemm._core import LANES, Arrays, Problem, Ref, Scalar, Tile, ceil_div, quotient, round_up
 
 _MOST_MMA_TILES = 4
 SHAPES = (8, 4), (8, 3), (8, 2), (4, 2), (1, 2)  # The best comes first: eight scales of a row are a sector of memory.
@@ -60,16 +60,16 @@ class ScaleLoader:
         problem, (lines, ring), first = self.problem, buffer, earlier_tiles * self.chunks
         sources = [weights_behind(problem, refs, tile, offset) for offset in range(0, self.columns, COLUMNS)]
         last_step = max(ceil_div(problem.k, 128), 1) - 1
-        held = None
+        share, held = gather.Share(self.rows, LANES // self.chunk_steps), None
         if self.rows and problem.source_rows is not None:
-            held = gather.Share(self.rows).hold(refs.rows, tile.row, tile.rows, problem.source_rows)
+            held = share.hold(refs.rows, tile.row, tile.rows, problem.source_rows)
 
         def load_chunk(index: jax.Array, slot: jax.Array) -> jax.Array:
             ring.wait_until_empty(slot, first + index)
             line, step = slot * self.chunk_steps, tile.step(index * self.chunk_steps)
             chunk = fp8_scales.Chunk(lines, line, step, self.chunk_steps, last_step, self.rows)
             if held:
-                chunk.gather_of_rows(refs.x.scales, held, tile.plane)
+                chunk.gather_of_rows(refs.x.scales, share, held, tile.plane)
             elif self.rows:
                 chunk.copy_of_rows(refs.x.scales, tile.batch * problem.m + tile.row, tile.rows, tile.plane)
             if sources:

@@ -31,7 +31,12 @@ class WeightLoader:
     @property
     def _box_rows(self) -> int:
         problem = self.schedule.problem
-        return self.stage.elements if not problem.transpose_rhs else COLUMNS if problem.gating else self.stage.height
+        return self._depth if not problem.transpose_rhs else COLUMNS if problem.gating else self.stage.height
+
+    @property
+    def _depth(self) -> int:
+        """Along the stored K. A box of `[K, N]` weights has as many lines as columns."""
+        return COLUMNS if self.schedule.problem.sums_across_blocks else self.stage.elements
 
     @property
     def copies(self) -> int:
@@ -53,8 +58,11 @@ class WeightLoader:
     def boxes(self, refs: Arrays, tile: Tile, step: Scalar, buffer: Ref, slot: Scalar) -> list[tma.Box]:
         problem, boxes = self.schedule.problem, []
         for row in range(0, self.stage.height, self._box_rows):
-            (source, column), k = weights_behind(problem, refs, tile, row), step * self.stage.elements
-            start = (tile.expert, column, k) if problem.transpose_rhs else (tile.expert, k, column)
+            (source, column), k = weights_behind(problem, refs, tile, row), step * self._depth
+            start = (
+                tile.expert,
+                *((column, k) if problem.transpose_rhs else (k, operands.stored_column(problem, column))),
+            )
             box = tma.Box(values_of(source), start, 1, self._box_rows, buffer, slot * self.stage.height + row)
             boxes.append(box._replace(multicast=self.schedule.cluster_m, evict_first=self._reads_once))
         return boxes

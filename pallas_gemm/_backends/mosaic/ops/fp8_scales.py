@@ -68,8 +68,8 @@ class Chunk:
 
         native(emit, (self.lines, self.line, self.step), scales, [first_row, rows, plane], writes=[self.lines])
 
-    def gather_of_rows(self, scales: Ref, held: gather.Held, plane: Scalar) -> None:
-        """`held` comes from a `gather.Share` of all the rows, for one warp."""
+    def gather_of_rows(self, scales: Ref, share: gather.Share, held: gather.Held, plane: Scalar) -> None:
+        """The warp has all of `share`, in whose runs a lane takes one step of one row."""
         _, planes, count = scales.shape
         if interpreting():
             along = jnp.minimum(self.step + lax.iota(jnp.int32, self.steps), self.last_step)
@@ -79,10 +79,9 @@ class Chunk:
         def emit(
             _: Lowering, place: tuple[MemRef, Lowered, Lowered], scales: MemRef, held: list[Lowered], plane: Lowered
         ) -> None:
-            down, step, target = self._lane_place(*place)
+            _down, step, target = self._lane_place(*place)
             source = ptx.global_address(scales, Int.of(plane).widened() * count + step.widened())
-            for top in range(0, self.rows, LANES // self.steps):
-                row = gather.row_of(held, top, down)
+            for top, row in share.rows(held):
                 ptx.cp_async_4(target + 4 * top, source + row.widened() * (4 * planes * count), when=row >= 0)
 
         native(emit, (self.lines, self.line, self.step), scales, held, plane, writes=[self.lines])

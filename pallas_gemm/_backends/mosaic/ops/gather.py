@@ -3,7 +3,8 @@
 A lane holds the indices of some rows in registers, and hands them to the lanes that copy those rows.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -26,10 +27,13 @@ type Held = list[jax.Array]  # A lane's indices. The interpreter has one vector,
 
 
 class Share(NamedTuple):
-    """`warps` warps take turns at runs of `run` lines, of which there are `lines` in all."""
+    """`warps` warps take turns at runs of `run` lines, of which there are `lines` in all.
+
+    One instruction copies a run. The neighbouring lanes that copy a line hold its indices for as many turns.
+    """
 
     lines: int
-    run: int = LANES
+    run: int
     warp: int = 0
     warps: int = 1
 
@@ -44,11 +48,12 @@ class Share(NamedTuple):
             line = lax.iota(jnp.int32, self.lines)
             rows = jnp.clip(indices[...][jnp.clip(first + line, 0, len(indices) - 1)], 0, source_rows - 1)
             return [jnp.where((line >= start) & (line < end), rows, _ABSENT)]
+        lanes = LANES // self.run
         skips = range(0, len(self.tops) * self.run, LANES)
 
         def emit(_: Lowering, memory: MemRef, first: Lowered, start: Lowered, end: Lowered) -> list[Lowered]:
             lane = ptx.thread_in_warpgroup() % LANES
-            own = (lane // self.run * self.warps + self.warp) * self.run + lane % self.run
+            own = (lane % lanes * self.warps + self.warp) * self.run + lane // lanes
             held = []
             for line in (own + skip * self.warps for skip in skips):
                 place = (Int.of(first) + line).at_least(0).at_most(len(indices) - 1)
@@ -60,6 +65,12 @@ class Share(NamedTuple):
 
         return native(emit, indices, *map(jnp.int32, (first, start, end)), results=[INT] * len(skips))
 
+    def rows(self, held: Sequence[Lowered]) -> Iterator[tuple[int, Int]]:
+        """While a kernel is lowered: each of `tops`, with the index of this lane's line, negative if that is absent."""
+        lanes = LANES // self.run
+        for indices, tops in zip(held, itertools.batched(self.tops, lanes), strict=True):
+            yield from [(top, ptx.shfl_within(lanes, Int.of(indices), at)) for at, top in enumerate(tops)]
+
 
 def prefetch(indices: Ref, first: Scalar) -> None:
     """Brings 256 indices from `first` on into the L1 cache, so that `hold` need not wait for memory."""
@@ -70,11 +81,6 @@ def prefetch(indices: Ref, first: Scalar) -> None:
 
     if not interpreting():
         native(emit, indices, jnp.int32(first))
-
-
-def row_of(held: Sequence[Lowered], line: int, down: Int) -> Int:
-    """While a kernel is lowered: the index of this warp's line `line + down`, or a negative one if that is absent."""
-    return Int(ptx.shfl("idx", Int.of(held[line // LANES]).value, down + line % LANES))
 
 
 def lines_at_once(target: tma.Rows) -> int:
@@ -104,7 +110,7 @@ def copy(
             exists = (columns < width) & ((held[0][:, None] >= 0) | (not clears))
             target[pl.ds(top, share.lines)] = jnp.where(exists, values, jnp.zeros((), source.dtype))
         return
-    row_bytes = elements * itemsize
+    row_bytes, within_eight = elements * itemsize, sorted({line % 8 for line in share.tops})
 
     def emit(
         _: Lowering, source: MemRef, plane: Lowered, held: list[Lowered], target: MemRef, boxes: list[list[Lowered]]
@@ -114,13 +120,15 @@ def copy(
         for column, top in boxes:
             own = Int.of(column) + byte // itemsize
             first = ptx.global_address(source, Int.of(plane).widened() * width + own.widened())
-            places.append((first, own < width, Int.of(target) + Int.of(top) * row_bytes))
-        for turn, line in enumerate(share.tops):
-            row = row_of(held, turn * share.run, down)
-            offset = tma.swizzled(down + line % 8, byte, row_bytes) + line // 8 * 8 * row_bytes
-            for first, exists, box in places:
+            box = Int.of(target) + Int.of(top) * row_bytes
+            # Hidden from LLVM, which would otherwise keep a register for the address of each run.
+            starts = {at: ptx.opaque_copy(box + tma.swizzled(down + at, byte, row_bytes)) for at in within_eight}
+            places.append((first, own < width, starts))
+        for line, row in share.rows(held):
+            for first, exists, starts in places:
                 address = first + row.widened() * (planes * width * itemsize)
-                ptx.cp_async_16(box + offset, address, *((exists & (row >= 0), None) if clears else (exists, row >= 0)))
+                place = starts[line % 8] + line // 8 * 8 * row_bytes
+                ptx.cp_async_16(place, address, *((exists & (row >= 0), None) if clears else (exists, row >= 0)))
 
-    starts = [[*map(jnp.int32, box)] for box in boxes]
-    native(emit, source, jnp.int32(plane), held, target, starts, writes=[target])
+    corners = [[*map(jnp.int32, box)] for box in boxes]
+    native(emit, source, jnp.int32(plane), held, target, corners, writes=[target])

@@ -24,6 +24,10 @@ def cvt_pair(kind: str, low: Register, high: Register) -> Register:
     return asm(f"cvt.rn.{kind}x2.f32 $0, $1, $2;", high, low, returns=integer_type(), pure=True)
 
 
+def prmt(first: Int, second: Int, selector: Int) -> Int:
+    return Int(asm("prmt.b32 $0, $1, $2, $3;", first, second, selector, returns=integer_type(), pure=True))
+
+
 def prmt_byte(word: Int, index: Int) -> Int:
     return Int(asm("prmt.b32 $0, $1, 0, $2;", word, index + 0x4440, returns=integer_type(), pure=True))
 

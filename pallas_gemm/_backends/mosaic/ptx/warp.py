@@ -39,11 +39,13 @@ def shfl(mode: str, value: Register, lane: Int | int) -> Register:
     return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, -1;", value, Int.of(lane), returns=value.type)
 
 
-def shfl_from_quad(value: Int, place: int) -> Int:
-    """The value of one of the four neighbouring lanes that this one is among. A constant stays as it is."""
+def shfl_within(lanes: int, value: Int, place: Int | int) -> Int:
+    """The value of one of the `lanes` neighbouring lanes that this one is among. A constant stays as it is."""
     if isinstance(value.value.owner, arith.ConstantOp):
         return value
-    return Int(asm(f"shfl.sync.idx.b32 $0, $1, {place}, {28 << 8 | 31}, -1;", value, returns=integer_type()))
+    source, places = (place, []) if isinstance(place, int) else ("$2", [place])
+    text = f"shfl.sync.idx.b32 $0, $1, {source}, {32 - lanes << 8 | 31}, -1;"
+    return Int(asm(text, value, *places, returns=integer_type()))
 
 
 def count_lanes(mask: Int) -> Int:

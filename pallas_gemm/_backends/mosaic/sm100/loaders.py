@@ -36,11 +36,16 @@ class WeightLoader:
                 weight_scales.prefetch(w, tile.expert, line, self.tiling.w_run)
 
     def boxes(self, refs: Arrays, tile: Tile, step: Scalar, buffer: Ref, slot: Scalar) -> list[tma.Box]:
-        operand, lines, k, boxes = self.operand, self.tiling.w_run, step * self.operand.depth, []
+        operand, k, boxes = self.operand, step * self.operand.depth, []
+
+        def stored(lines: Any) -> Any:
+            return lines if operand.k_major else operands.stored_column(self.tiling.problem, lines)
+
+        lines = stored(self.tiling.w_run)
         for run, (w, line) in enumerate(self.tiling.weight_runs(refs, tile)):
             for minor in range(0, operand.depth if operand.k_major else lines, self.stage.elements):
                 across, along = (0, minor) if operand.k_major else (minor, 0)
-                start = (line, k + along) if operand.k_major else (k, line + across)
+                start = (line, k + along) if operand.k_major else (k, stored(line) + across)
                 row = slot * self.stage.height + operand.locate(run * lines + across, along)[0]
                 boxes.append(tma.Box(values_of(w), (tile.expert, *start), 1, self.box_rows, buffer, row))
         return [_multicast(self.tiling, "w", box) for box in boxes]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,9 @@ class Decode:
     ) -> None:
         """There are weights and scales for each tile of 128 lines."""
         if interpreting():
-            self._interpret(weights[0], scales, source, target)
+            lines, decoded = self.decoded.lines, self._twin(weights[0], scales, source)
+            place = pl.ds(target.number * lines, lines), pl.ds(self.first_k, self.depth)
+            target.buffer[place] = decoded.astype(self.decoded.dtype)
             return
         per_column = 4 // self.decoded.dtype.itemsize
 
@@ -132,11 +135,13 @@ class Decode:
         zipped = [ptx.prmt_zip(*decoded[at : at + 2]) for at in range(0, len(decoded), 2)]
         return [zipped[at + second][high] for at in range(0, len(zipped), 2) for high in (0, 1) for second in (0, 1)]
 
-    def _interpret(self, w: QArray | Ref, scales: Sequence[Held[jax.Array]], source: Slot, target: Slot) -> None:
-        rows, packing, lines = self.stored.stage.height, self.decoded.depth // self.stored.depth, self.stored.lines
-        matrix = self.stored.matrix(source.buffer[pl.ds(source.number * rows, rows)])
+    def _stored_matrix(self, source: Slot) -> jax.Array:
+        rows = self.stored.stage.height
+        return self.stored.matrix(source.buffer[pl.ds(source.number * rows, rows)])
+
+    def _twin(self, w: Any, scales: Sequence[Held[jax.Array]], source: Slot) -> jax.Array:
+        """Returns the warpgroup's `[lines, k]`."""
+        matrix, packing = self._stored_matrix(source), self.decoded.depth // self.stored.depth
         values: jax.Array = lax.dynamic_slice_in_dim(matrix, self.first_k // packing, self.depth // packing, axis=1)
         held = {name: [jnp.concatenate([each[name][0] for each in scales])] for name in scales[0]}
-        values = weight_scales.decoded(w, values, held, self.decoded.dtype)
-        place = pl.ds(target.number * lines, lines), pl.ds(self.first_k, self.depth)
-        target.buffer[place] = values.astype(self.decoded.dtype)
+        return weight_scales.decoded(w, values, held, self.decoded.dtype)

@@ -110,7 +110,7 @@ class Mainloop(Tiling, abc.ABC):
             rows, columns = self.fragment_rows, self.layout.columns
             return min((rows if each.is_transposed else columns) * each.dtype.itemsize for each in staged(self.problem))
         if field == "w_swizzle" and not self.problem.transpose_rhs:
-            return self.w_run * self.problem.w_dtype.itemsize
+            return self.w_run * self.problem.w_bits // 8
         return self.depth * (self.x_bits if field == "x_swizzle" else self.problem.w_bits) // 8
 
     def swizzle(self, field: str) -> int:
@@ -124,8 +124,10 @@ class Mainloop(Tiling, abc.ABC):
     @functools.cached_property
     def w(self) -> Operand:
         dtype, lines = self.problem.w_dtype, self.config.tile_n // self.cta_group
-        depth = self.depth * self.problem.w_bits // 8 // dtype.itemsize
-        return Operand(lines, depth, dtype, self.swizzle("w_swizzle"), self.problem.transpose_rhs)
+        if not self.problem.transpose_rhs:
+            lines = operands.stored_column(self.problem, lines)
+            return Operand(lines, self.depth, dtype, self.swizzle("w_swizzle"), k_major=False)
+        return Operand(lines, self.depth * self.problem.w_bits // 8 // dtype.itemsize, dtype, self.swizzle("w_swizzle"))
 
     @property
     def outputs(self) -> Outputs:

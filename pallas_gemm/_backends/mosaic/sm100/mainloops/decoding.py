@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from pallas_gemm._backends.mosaic.decode.decoders import decoder_for
 from pallas_gemm._backends.mosaic.loaders import Loader
 from pallas_gemm._backends.mosaic.ops import tma
-from pallas_gemm._backends.mosaic.ops.tcgen05 import Operand, Slot, tensor_memory
+from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, Operand, Slot, tensor_memory
 from pallas_gemm._backends.mosaic.ops.tcgen05.decode import Decode
 from pallas_gemm._backends.mosaic.ops.tcgen05.mma import Mma, Target
 from pallas_gemm._backends.mosaic.ops.weight_scales import Held
@@ -30,6 +30,7 @@ class DecodingMainloop(Mainloop):
     needs_swap = True
     epilogue_warpgroups = 1
     depths_to_try = None, 128, 64
+    _decode: ClassVar[type[Decode]] = Decode
 
     @staticmethod
     def accepts(problem: Problem) -> bool:
@@ -62,12 +63,12 @@ class DecodingMainloop(Mainloop):
         yield dataclasses.replace(refitted, tile_m=tile_m - step)
 
     def loaders(self) -> list[Loader[Any]]:
-        return [WeightLoader(self, self.w, prefetches_scales=True), row_loader(self, self.x)]
+        return [WeightLoader(self, self.w, prefetches_scales=self.problem.transpose_rhs), row_loader(self, self.x)]
 
     @property
     def _decoded(self) -> Operand:
         """TMEM has no swizzle, so one box is as wide as the stage."""
-        return Operand(self.w.lines, self.depth, self.x_dtype, self.depth * self.x_dtype.itemsize)
+        return Operand(self.mma_tiles * LANES, self.depth, self.x_dtype, self.depth * self.x_dtype.itemsize)
 
     @property
     def transform(self) -> Transform:
@@ -78,15 +79,15 @@ class DecodingMainloop(Mainloop):
         return Transform(_WARPGROUPS, slots, 0, slots * columns)
 
     def transform_scratch(self) -> list[Ref]:
-        twin = tma.Rows(self.transform.slots * self.w.lines, self.depth, self.x_dtype)
+        twin = tma.Rows(self.transform.slots * self._decoded.lines, self.depth, self.x_dtype)
         return [tensor_memory(self.transform.tmem_columns, self.cta_group, twin)]
 
     def stage_cycles(self, width: int) -> float:
-        return max(super().stage_cycles(width), self.w.lines * self.depth / _WEIGHTS_IN_A_CYCLE)
+        return max(super().stage_cycles(width), self._decoded.lines * self.depth / _WEIGHTS_IN_A_CYCLE)
 
     def transform_tile(self, work: Work, warpgroup: Scalar, position: jax.Array) -> jax.Array:
         runs, half = list(self.weight_runs(work.refs, work.tile)), self.depth // _WARPGROUPS
-        decode = Decode(self.w, self._decoded, half, warpgroup * half)
+        decode = self._decode(self.w, self._decoded, half, warpgroup * half)
 
         def load_scales(step: Scalar) -> list[Held[jax.Array]]:
             return [decode.load_scales(w, work.tile.expert, line, step) for w, line in runs]

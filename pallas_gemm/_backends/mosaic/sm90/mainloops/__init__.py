@@ -1,12 +1,13 @@
 """The SM90 kernel's mainloops. All that depends on the operands' types is in one of them."""
 
+from pallas_gemm._backends.mosaic.sm90.mainloops.across_blocks import AcrossBlocksMainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.decoding import DecodingMainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.fp8 import Fp8Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.plain import PlainMainloop
 from pallas_gemm._core import Problem
 
-_BEST_FIRST: tuple[type[Mainloop], ...] = PlainMainloop, Fp8Mainloop, DecodingMainloop
+_BEST_FIRST: tuple[type[Mainloop], ...] = (AcrossBlocksMainloop, PlainMainloop, Fp8Mainloop, DecodingMainloop)
 
 
 def mainloop_for(problem: Problem) -> type[Mainloop]:

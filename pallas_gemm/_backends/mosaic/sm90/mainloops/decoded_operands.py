@@ -93,7 +93,7 @@ class DecodedOperands:
     def _fetch_run(self, tile: int, k: int) -> list[list[tuple[Pair, Factors]]]:
         """What goes into the four registers of each of a run's two instructions."""
         holder, is_own = k // _RUN % _QUAD, block_length(self.mainloop.problem.w_format) >= SPAN
-        shuffled = functools.cache(lambda own: ptx.shfl_from_quad(own, holder))
+        shuffled = functools.cache(lambda own: ptx.shfl_within(_QUAD, own, holder))
 
         def share(own: Factors) -> Factors:
             return own if is_own else tuple(map(shuffled, own))

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, decoder_for
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, decoder_for
 from pallas_gemm._backends.mosaic.loaders import Loader
 from pallas_gemm._backends.mosaic.loaders.operands import WeightLoader, weights_behind
 from pallas_gemm._backends.mosaic.ops import sync, tma, weight_scales, wgmma
@@ -52,6 +52,8 @@ type _Scales = list[Held[jax.Array]]
 class DecodingMainloop(Mainloop[_Scales]):
     """A step hands on the coming step's scales, for each MMA tile."""
 
+    _operands: ClassVar[type[DecodedOperands]] = DecodedOperands
+
     @staticmethod
     def accepts(problem: Problem) -> bool:
         return problem.w_dtype.itemsize == 1
@@ -85,7 +87,17 @@ class DecodingMainloop(Mainloop[_Scales]):
         return self.mma_tiles * self.tallest // 2 < _ACCUMULATORS
 
     def remainder(self, refs: Arrays) -> float:
-        return decoder_for(refs.w[0], self.x_dtype).remainder
+        return self._decoder(refs.w[0]).remainder
+
+    def _decoder(self, w: Any) -> Decoder:
+        return decoder_for(w, self.x_dtype)
+
+    def _factors(self, w: Any, decoder: Decoder, held: Held[Lowered]) -> dict[tuple[int, int], Factors]:
+        return {place: weight_scales.factors(w, decoder, held, at) for at, place in enumerate(held_scales(self))}
+
+    def _decoded(self, w: Any, values: jax.Array, held: Held[jax.Array]) -> jax.Array:
+        """For the twin: an MMA tile's `[columns, k]`, from its part of a stage."""
+        return weight_scales.decoded(w, values if self.problem.transpose_rhs else values.T, held, self.x_dtype)
 
     @property
     def w_row_bytes(self) -> int:
@@ -103,7 +115,7 @@ class DecodingMainloop(Mainloop[_Scales]):
     def loaders(self) -> tuple[Loader[Any], ...]:
         w, x = super().loaders
         assert isinstance(w, WeightLoader)
-        return dataclasses.replace(w, prefetches_scales=True), x
+        return dataclasses.replace(w, prefetches_scales=not self.problem.sums_across_blocks), x
 
     @property
     def _by_mma(self) -> bool:
@@ -132,7 +144,7 @@ class DecodingMainloop(Mainloop[_Scales]):
         stage.wait()
         w, following = stage.work.refs.w[0], self._load_scales(stage.work, stage.step + 1)
         if not self._by_mma:
-            self._add(stage, carry, decoder_for(w, self.x_dtype), DecodedOperands.by_wgmma, slice(None), stage.step)
+            self._add(stage, carry, self._decoder(w), DecodedOperands.by_wgmma, slice(None), stage.step)
             stage.release_previous()
             return following
         sync.sync_warpgroup()  # Unlike wgmma, nothing else keeps the warps in step.
@@ -163,20 +175,12 @@ class DecodingMainloop(Mainloop[_Scales]):
 
         def emit(_: Lowering, held: list[Held[Lowered]], *places: Lowered) -> None:
             w, w_row, x, x_row, accumulate = map(Int.of, places)
-            factors = [
-                {
-                    place: weight_scales.factors(weights[tile % len(weights)], decoder, each, at)
-                    for at, place in enumerate(held_scales(self))
-                }
-                for tile, each in enumerate(held)
-            ]
+            factors = [self._factors(weights[tile % len(weights)], decoder, each) for tile, each in enumerate(held)]
             w, x = w + w_row * self.w_row_bytes, x + x_row * tma.ROW_BYTES
-            multiply(DecodedOperands(self, sums, decoder, stage.rows, w, x, factors), accumulate)
+            multiply(self._operands(self, sums, decoder, stage.rows, w, x, factors), accumulate)
 
         def decoded(tile: int) -> jax.Array:
-            values = w.buffer[pl.ds(w.row + tile * COLUMNS, COLUMNS)]
-            values = values if self.problem.transpose_rhs else values.T
-            return weight_scales.decoded(weights[0], values, scales[tile], self.x_dtype)
+            return self._decoded(weights[0], w.buffer[pl.ds(w.row + tile * COLUMNS, COLUMNS)], scales[tile])
 
         def factors() -> tuple[jax.Array, jax.Array]:
             rows = jnp.concatenate([self.x_of(stage, box).matrix(stage.rows) for box in range(self.x_boxes)], axis=1)
