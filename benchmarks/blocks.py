@@ -22,11 +22,12 @@ class Block:
     w_format: str | None = None
     x_format: str | None = None
     backward: bool = False
+    recipe: str | None = None
 
     @property
     def family(self) -> str:
         if self.backward:
-            return "MoE training"
+            return "FP8 MoE training" if self.recipe else "MoE training"
         return "FP8 MoE" if self.x_format else f"MoE, {self.w_format} weights" if self.w_format else "MoE"
 
     @property
@@ -57,7 +58,7 @@ def make_inputs(block: Block) -> tuple[Inputs, jax.Array]:
 
 
 def ours(block: Block, inputs: Inputs, ids: jax.Array) -> jax.Array:
-    return pg.moe(*inputs[:3], ids, inputs.weights, quantize=block.x_format, transpose_rhs=True)
+    return pg.moe(*inputs[:3], ids, inputs.weights, quantize=block.x_format, recipe=block.recipe, transpose_rhs=True)
 
 
 def in_float32(block: Block, inputs: Inputs, ids: jax.Array) -> jax.Array:

@@ -45,10 +45,12 @@ TRAINING = (
     Block(128, 8, 16384, 2048, 768, backward=True),
     Block(128, 8, 24576, 1536, 256, backward=True),
     Block(8, 2, 8192, 4096, 14336, backward=True),
+    *(Block(32, 8, 8192, 7168, 2048, backward=True, recipe=recipe) for recipe in (None, "fp8")),
 )
 
 # Rounding the hidden rows to FP8 magnifies the last bit of the first product, and a peer in bfloat16 leaves it out.
 _FP8_ERROR_LIMITS = 0.03, 0.1
+_RECIPE_ERROR_LIMITS = 0.12, _cases.ERROR_LIMIT  # The answer rounds nothing, and three products in a row use FP8.
 
 
 class Outcome(NamedTuple):
@@ -97,7 +99,7 @@ def measure(block: Block) -> Outcome:
     answer = _cases._quickly_compiled(functools.partial(_answer, block))(inputs, ids)
     errors = {name: _cases.error(each.to_jax(each.call()), answer) for name, each in contestants.items()}
     times = _timing.microseconds({name: each.call for name, each in contestants.items()})
-    limits = _FP8_ERROR_LIMITS if block.x_format else (_cases.ERROR_LIMIT,)
+    limits = _RECIPE_ERROR_LIMITS if block.recipe else _FP8_ERROR_LIMITS if block.x_format else (_cases.ERROR_LIMIT,)
     return Outcome(Result.checked(block.family, block.shape, times, errors, *limits), megabytes)
 
 

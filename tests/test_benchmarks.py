@@ -70,7 +70,12 @@ class StoredRunTest(parameterized.TestCase):
 
 @pytest.mark.exhaustive
 class ProgramTest(parameterized.TestCase):
-    @parameterized.parameters({}, {"backward": True}, {"w_format": "fp8_128x128", "x_format": "fp8_1x128"})
+    @parameterized.parameters(
+        {},
+        {"backward": True},
+        {"backward": True, "recipe": "fp8"},
+        {"w_format": "fp8_128x128", "x_format": "fp8_1x128"},
+    )
     def test_block(self, **options):
         self.assertTrue(moe.measure(Block(4, 2, 16, 128, 128, **options)).result.is_right)
 
