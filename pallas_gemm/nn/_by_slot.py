@@ -28,6 +28,9 @@ class _Shrink:
     def launches(self) -> list[Launch]:
         return [Launch(self.slots, _dispatch.choose_for_slots(self.slots, self.device))]
 
+    def as_dot(self, arrays: tuple[jax.Array, ...]) -> None:
+        """No policy is asked, because a derivative takes the grouped product."""
+
     def run(self, arrays: tuple[jax.Array, ...]) -> jax.Array:
         (x, a, ids, scales), [launch] = arrays, self.launches()
         scales = scales.reshape(len(a), 1, -1) if scales.ndim else lax.expand_dims(scales, range(3))

@@ -44,3 +44,16 @@ class AdaptersTest(ProductTest):
         self.assertEqual(result.dtype, base_dtype or BF16)
         assert_near(result, expected, 2.0**-7)
         np.testing.assert_array_equal(wide(result[[1, 4]]), expected[[1, 4]])
+
+    def test_a_gradient_leaves_out_rows_without_an_adapter(self):
+        x, a, b = self.random(3, 64), self.random(2, 64, 16, scale=0.125), self.random(2, 16, 24, scale=0.25)
+
+        def loss(a, b):
+            layer = nnx.eval_shape(lambda: nn.MultiLoRA(64, 16, 24, 2, scale=2.0, rngs=nnx.Rngs(0)))
+            layer.lora_a, layer.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
+            return layer(x, np.array([1, -1, 1])).astype(F32).sum()
+
+        gradient = jax.grad(jax.checkpoint(loss, policy=jax.checkpoint_policies.dots_saveable), (0, 1))
+        total, expected = 2 * wide(x[::2]).sum(axis=0), [np.zeros(a.shape), np.zeros(b.shape)]
+        expected[0][1], expected[1][1] = np.outer(total, wide(b[1]).sum(axis=1)), (total @ wide(a[1]))[:, None]
+        assert_near(jax.device_get(jax.jit(gradient)(a, b)), expected, 2.0**-6)
