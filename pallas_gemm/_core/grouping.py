@@ -174,5 +174,9 @@ def resolve(groups: Groups, rows: int, experts: int) -> tuple[jax.Array, jax.Arr
 
 def expert_of_each_row(groups: Groups, rows: int, experts: int) -> jax.Array:
     offsets, ids = resolve(groups, rows, experts)
-    segment = jnp.searchsorted(offsets, jnp.arange(rows, dtype=jnp.int32), side="right", method="scan_unrolled")
+    # A binary search. Before jax 0.12.2, `jnp.searchsorted` fails in a `shard_map` that leaves axes automatic.
+    row, segment = jnp.arange(rows, dtype=jnp.int32), jnp.zeros(rows, jnp.int32)
+    for bit in reversed(range(len(offsets).bit_length())):
+        further = jnp.minimum(segment + 2**bit, len(offsets))
+        segment = jnp.where(offsets[further - 1] <= row, further, segment)
     return jnp.pad(ids, 1, constant_values=SKIPPED)[segment]

@@ -15,7 +15,7 @@ from pallas_gemm._formats import format_named, qarray
 from pallas_gemm._moe import arguments, few_tokens, routing
 from pallas_gemm._moe.derivative import differentiable
 from pallas_gemm._moe.experts import Options, described
-from pallas_gemm._moe.parts import map_over_parts
+from pallas_gemm._moe.parts import gathered_for, map_over_parts
 
 SWIGLU = swiglu()
 
@@ -88,6 +88,11 @@ def moe(
 def _block(
     tokens: tuple[jax.Array, jax.Array, jax.Array], layers: tuple[arguments.Layer, arguments.Layer], options: Options
 ) -> jax.Array:
+    def gathered(layer: arguments.Layer) -> arguments.Layer:
+        return layer._replace(w=gathered_for(tokens[0], layer.w), bias=gathered_for(tokens[0], layer.bias))
+
+    layers = gathered(layers[0]), gathered(layers[1])
+
     def of_part(x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
         routes = routing.route(ids, len(layers[1].w), use_kernel=options.backend != "xla")
         return differentiable(*described(x, weights, routes, layers, options))

@@ -55,7 +55,8 @@ def _jvp(block: Block, primals: tuple[Values], tangents: tuple[Values]) -> tuple
 
     if not jax.tree.leaves(changes):
         return result, jnp.zeros_like(result)
-    return result, tangent(Kept(values, sums), changes)
+    # The copy is free. Without it, a caller's checkpoint keeps the sums once for itself and once for `tangent`.
+    return result, tangent(Kept(values, list(map(jnp.copy, sums))), changes)
 
 
 def _changing(tangent: Any) -> jax.Array | None:

@@ -38,6 +38,24 @@ def map_over_parts(block: Callable[..., jax.Array], *arrays: jax.Array) -> jax.A
     return reshaped(mapped(*(reshaped(array, cut_shape, cut_spec) for array in alike)), lead, spec)
 
 
+def gathered_for[T](x: jax.Array, experts: T) -> T:
+    """Gathers each expert's arrays along the explicit axes of the tokens, as fully sharded data parallelism means to.
+
+    A derivative is traced for one part, whose types would otherwise give those axes to the columns too.
+    """
+    of_tokens = set(jax.tree.leaves(array_types.spec_of(jax.typeof(x))[:-1]))
+
+    def gathered(array: Any) -> Any:
+        aval = jax.typeof(array)
+        own = array_types.spec_of(aval)
+        if of_tokens.isdisjoint(jax.tree.leaves(own[1:])):
+            return array
+        kept = (tuple(name for name in jax.tree.leaves(names) if name not in of_tokens) or None for names in own[1:])
+        return array_types.resharded(array, aval.sharding.mesh, (own[0], *kept))
+
+    return jax.tree.map(gathered, experts)
+
+
 def _part_counts(lead: tuple[int, ...], spec: tuple[Any, ...], mesh: Any) -> list[int]:
     """Along each axis. What automatic mesh axes shard is not yet known, so they all count as sharding tokens."""
     counts, undecided = [], math.prod(mesh.shape[name] for name in mesh.auto_axes)

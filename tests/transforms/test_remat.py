@@ -9,6 +9,7 @@ from jax import checkpoint_policies as policies
 from jax import lax
 
 import pallas_gemm as pg
+from tests.moe_oracle import inputs
 from tests.test_startup import output_of
 from tests.transform_cases import CASES, K, M, N, assert_trees_close, loss
 
@@ -59,6 +60,20 @@ class PolicyTest(parameterized.TestCase):
         arrays = {key: np.stack([a, a]) if key in mapped else a for key, a in CASES["grouped"].arrays().items()}
         function = jax.vmap(CASES["grouped"].ours, ({key: 0 if key in mapped else None for key in arrays},))
         self.assertEqual(repeated_products(function, _UNBATCHED, arrays), repeated)
+
+    def test_a_name_keeps_the_sums_of_moe_once(self):
+        x, w_in, w_out, ids, weights = inputs((13,), top_k=3, width=24)
+        policy = policies.save_only_these_names("pallas_gemm.moe.pre_activation")
+        layer = jax.checkpoint(lambda *args: jnp.sin(pg.moe(*args, ids, weights)), policy=policy)
+        kept = jax.make_jaxpr(lambda *args: jax.vjp(layer, *args)[1])(x, w_in, w_out).out_avals
+        self.assertEqual([aval.shape for aval in kept if aval.shape[:1] == (39,)], [(39, 48)])
+
+    @parameterized.product(policy=[_DOTS, _OFFLOAD], name=["halves", "interleaved"])
+    @pytest.mark.exhaustive(off_device=True)
+    def test_a_kernel_that_keeps_its_epilogue(self, policy, name):
+        arrays = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), CASES[name].arrays())
+        with pg.testing.simulate("sm_100"):
+            self.assertEqual([repeated_products(CASES[name].ours, each, arrays) for each in (policy, None)], [0, 1])
 
     def test_quantized_weights(self):
         w = pg.quantize(np.ones((N, 32), np.float32), "mxfp4")

@@ -207,6 +207,27 @@ class MoeTest(ExpertsTestCase):
         if tokens in (None, "a"):
             self.assertEmpty(moved(compiled))
 
+    @parameterized.parameters("auto", "explicit")
+    @pytest.mark.exhaustive
+    def test_fully_sharded_data_parallelism_beside_experts(self, kind):
+        _, w_in, w_out, _, _ = args = inputs((16,), experts=EXPERTS, width=24)
+        biases = {"bias_in": w_in[:, 0], "bias_out": w_out[:, 0]}
+        specs = (P("a"), P("b", "a"), P("b", None, "a"), P("a"), P("a")), P("b", "a")
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            sharded = placed(mesh, (args, biases), specs)
+            ours = jax.jit(lambda args, biases: pulled_back(pg.moe, args, **biases))(*sharded)
+        assert_near(ours, jax.jit(functools.partial(pulled_back, densely))(args, **biases))
+        self.assert_sharded_alike(ours[1][1:3], sharded[0][1:3])
+
+    @parameterized.parameters("auto", "explicit")
+    @pytest.mark.exhaustive
+    def test_a_shard_map_over_only_the_tokens(self, kind):
+        args, specs = inputs((16,), experts=EXPERTS), (P("a"), P(), P(), P("a"), P("a"))
+        block = jax.shard_map(pg.moe, in_specs=specs, out_specs=P("a"), axis_names={"a"})
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            ours = jax.jit(functools.partial(pulled_back, block))(placed(mesh, args, specs))
+        assert_near(ours, jax.jit(functools.partial(pulled_back, densely))(args))
+
     def test_tokens_on_the_experts_axis(self):
         self.check("b", "auto")
 
