@@ -20,8 +20,11 @@ from pallas_gemm._moe import routing
 from pallas_gemm._moe.experts import Block, Sides, Values
 from pallas_gemm._primitives import array_types, bilinear, extended, unfused
 from pallas_gemm._primitives.changes import vjp_where
+from pallas_gemm._primitives.gathered_gradient import gathered_or
 from pallas_gemm._primitives.placement import placed_like
 from pallas_gemm._primitives.product import Product
+
+type _Tokens = tuple[jax.Array | None, jax.Array | None]  # What each of two factors is a copy of, if anything.
 
 
 class Kept(NamedTuple):
@@ -52,24 +55,36 @@ def cotangents(block: Block, kept: Kept, wanted: Values, of_result: jax.Array) -
         parts = (bilinear.multiply(*_times_transposed(block.first, *pair, routes, dtype)) for pair in pairs)
         return routing.by_slot(functools.reduce(operator.add, parts), routes).astype(jnp.float32).sum(axis=1)
 
-    def of_w(product: Product, rows: jax.Array, cotangent: jax.Array, w: Any, like: Any) -> jax.Array | None:
-        if like is None:
-            return None
-        gradient = bilinear.outer_sum(*bilinear.outer_sum_for(product, like, rows, cotangent, routes.groups))
-        return placed_like(gradient, w, product.device)
+    def of_w(
+        product: Product, pair: tuple[jax.Array, jax.Array], tokens: _Tokens, w: Any, like: Any
+    ) -> jax.Array | None:
+        return like and placed_like(_outer_sum(product, like, pair, tokens, routes), w, product.device)
 
     of_w_in = wanted.w_in
     if jax.tree.leaves(wanted.w_in):
-        x_rows = block.spread(block.rounded(values.x), routes)
-        of_w_in = tuple(map(functools.partial(of_w, block.first, x_rows), of_sums, values.w_in, wanted.w_in))
+        x_rows = block.spread(x := block.rounded(values.x), routes)
+        parts = zip(of_sums, values.w_in, wanted.w_in, strict=True)
+        of_w_in = tuple(of_w(block.first, (x_rows, part), (x, None), w, like) for part, w, like in parts)
     return Values(
         x=wanted.x and of_x().astype(wanted.x.dtype),
         weights=wanted.weights and routing.by_slot(of_rows_weights, routes)[..., 0].astype(wanted.weights.dtype),
         w_in=of_w_in,
         sides=of_sides,
-        w_out=of_w(block.second, hidden, dy_rows, values.w_out, wanted.w_out),
+        w_out=of_w(block.second, (hidden, dy_rows), (None, dy), values.w_out, wanted.w_out),
         bias_out=None,
     )
+
+
+def _outer_sum(
+    product: Product, like: Any, pair: tuple[jax.Array, jax.Array], tokens: _Tokens, routes: routing.Routes
+) -> jax.Array:
+    """`dw` from a product's rows and their cotangent. Where a kernel gathers, nothing reads the tokens' copy."""
+    operation, factors = bilinear.outer_sum_for(product, like, *pair, routes.groups)
+    x, cotangent = (rows if its is None else its for rows, its in zip(pair, tokens, strict=True))
+    _, sources = bilinear.outer_sum_for(product, like, x, cotangent, routes.groups)
+    of_x, of_cotangent = (None if its is None else routes.token_of_row for its in tokens)
+    rows = (of_cotangent, of_x) if product.transpose_rhs else (of_x, of_cotangent)
+    return gathered_or(operation, sources, rows, lambda: bilinear.outer_sum(operation, factors))
 
 
 def _times_transposed(

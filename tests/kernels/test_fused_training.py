@@ -114,6 +114,17 @@ class ChoiceTest(parameterized.TestCase):
         with pg.testing.simulate("sm_90"):
             self.assertEqual(self.step(), [(0, False)] * 4)
 
+    @parameterized.parameters(("sm_90", "hopper", True), ("sm_100", None, True), ("sm_90", None, False))
+    def test_both_weight_gradients_gather_their_tokens(self, arch, backend, gathers):
+        def total(weights, x, *routes):
+            return pg.moe(x, *weights, *routes, backend=backend).astype(F32).sum()
+
+        weights = shaped(8, 512, 512), shaped(8, 256, 512)
+        args = weights, shaped(1024, 512), shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
+        with pg.testing.simulate(arch):
+            *_, (of_in, _), (of_out, _) = launches_in(jax.make_jaxpr(jax.grad(total))(*args).jaxpr)
+        self.assertEqual((of_in.gathers, of_out.gathers), ((gathers, False), (False, gathers)))
+
     def test_a_dots_policy_keeps_a_fused_product(self):
         def total(x, w):
             return jnp.tanh(pg.matmul(x, w, epilogue=jax.nn.gelu).astype(F32)).sum()
