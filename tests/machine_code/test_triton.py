@@ -232,3 +232,8 @@ class PackageMachineCodeTest(MachineCodeTest):
         builds = compile_with_package(arch, functools.partial(pg.matmul, config=config), *operands)
         self.assertEqual([build.spills for build in builds], [0, 0])
         self.assertNotRegex(builds[0].assembly + builds[1].assembly, r"atomic|ATOM|\bRED")
+
+    def test_gated_product_fits_on_sm_100(self):
+        """There the package's Triton takes more shared memory than XLA's."""
+        options = {"experts": 8, "epilogue": pg.swiglu(), "backend": "triton"}
+        self.check("sm_100", "UTCHMMA", *grouped(("bfloat16", "int8_1x128"), 8192, 1002, 2944, **options))

@@ -162,6 +162,8 @@ class Plan:
                 total += rows * config.tile_k * self.dtype.itemsize
             elif self.widens_e2m1 and dtype == UINT8:
                 total += rows * config.tile_k
+        if self.device.has_tensor_memory and problem.gating and uses_package(config):
+            total += 2 * config.tile_m * config.tile_k * self.dtype.itemsize  # Gate and up each get a copy of `x`.
         return total + total // 16 if self.device.arch in ("gfx950", "gfx1250") else total  # They pad their rows.
 
     @property
