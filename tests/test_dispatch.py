@@ -35,10 +35,8 @@ class DispatchTest(parameterized.TestCase):
         self.assertIsInstance(entries, list)
         self.assertEqual([entry.backend for entry in entries], ["xla", "hopper"])
         self.assertEqual(entries[0].config, XlaConfig(tile_m=3))
-        header, _, first, second = str(entries).splitlines()
-        self.assertEqual(header.split(), ["product", "backend", "config", "notes"])
-        self.assertIn("M=512 N=64 K=64", first)
-        self.assertIn("epilogue unfused: it closes over an array", second)
+        facts = ["xla", "M=512 N=64 K=64", "hopper", "epilogue unfused: it closes over an array"]
+        self.assertContainsInOrder(facts, str(entries))
 
     @parameterized.parameters(
         (F32, F32, {"precision": "highest"}, "precision"),

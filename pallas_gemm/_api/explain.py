@@ -58,7 +58,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fn` and returns one entry for each product, with `.backend`, `.config` and `.rejected`.
 
     The arguments may be `jax.ShapeDtypeStruct`s. Nothing is compiled or run, but the first product that
-    goes to "ffi" builds that backend.
+    goes to "ffi" or "hip" builds that backend.
     """
     traced = jax.make_jaxpr(fn)(*args, **kwargs)
     entries = Explanation()
