@@ -1,16 +1,25 @@
-"""Shows a primitive to the policies of `jax.checkpoint` as a dot.
-
-The policies know a dot by its primitive. They stay as they are, so it does not matter when a program took hold of one.
-"""
+"""The uses of `jax.checkpoint` that need JAX's private modules."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 from jax import lax
+from jax._src import config
 from jax._src.core import mem_kind_to_space
 from jax._src.interpreters import partial_eval
 from jax.extend import core
+
+
+def transposable_checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of tangents. JAX cannot transpose the checkpoint that `jax_remat3` makes."""
+
+    def call(*args: Any) -> Any:
+        with config.remat3(False):
+            # The barrier against reuse would also copy weights that a scan slices.
+            return jax.checkpoint(function, prevent_cse=False)(*args)
+
+    return call
 
 
 class Dot(NamedTuple):
@@ -31,7 +40,10 @@ class Dot(NamedTuple):
 
 
 def count_as_dot(primitive: core.Primitive, as_dot: Callable[..., Dot | None]) -> None:
-    """`as_dot(*avals, **params)` returns None for an equation that is no dot. The primitive has multiple results."""
+    """Shows a primitive with multiple results to policies as `as_dot(*avals, **params)`, unless that is None.
+
+    The policies themselves stay as they are, so it does not matter when a program took hold of one.
+    """
 
     def verdict(policy: Callable[..., Any], eqn: core.JaxprEqn) -> Any:
         avals = [var.aval for var in eqn.invars]

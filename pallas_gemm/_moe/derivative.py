@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_gemm._api import call
+from pallas_gemm._compat.remat import transposable_checkpoint
 from pallas_gemm._core import Arrays
 from pallas_gemm._formats.qarray import QArray
 from pallas_gemm._moe import backward, routing
@@ -41,7 +42,7 @@ def _jvp(block: Block, primals: tuple[Values], tangents: tuple[Values]) -> tuple
     result = block.combine(block.rounded(hidden), values)
     like = jax.typeof(result)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # Its barrier would also copy weights that a scan slices.
+    @transposable_checkpoint
     def tangent(kept: Kept, changes: Values) -> jax.Array:
         others = kept.values
         terms: list[jax.Array | None] = []

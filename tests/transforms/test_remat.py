@@ -1,5 +1,7 @@
 """The policies of `jax.checkpoint` keep our products when they would keep a dot."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jax import checkpoint_policies as policies
 from jax import lax
 
 import pallas_gemm as pg
-from tests.moe_oracle import inputs
+from tests.moe_oracle import assert_near, densely, inputs, pulled_back
 from tests.test_startup import output_of
 from tests.transform_cases import CASES, K, M, N, assert_trees_close, loss
 
@@ -74,6 +76,14 @@ class PolicyTest(parameterized.TestCase):
         arrays = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), CASES[name].arrays())
         with pg.testing.simulate("sm_100"):
             self.assertEqual([repeated_products(CASES[name].ours, each, arrays) for each in (policy, None)], [0, 1])
+
+    @pytest.mark.exhaustive(off_device=True)
+    def test_moe_under_the_experimental_remat(self):
+        self.addCleanup(jax.config.update, "jax_remat3", jax.config.jax_remat3)
+        jax.config.update("jax_remat3", True)
+        layer = jax.checkpoint(lambda *args: jnp.sin(pg.moe(*args)), policy=_DOTS)
+        ours = jax.jit(functools.partial(pulled_back, layer))(inputs())
+        assert_near(ours, jax.jit(functools.partial(pulled_back, lambda *args: jnp.sin(densely(*args))))(inputs()))
 
     def test_quantized_weights(self):
         w = pg.quantize(np.ones((N, 32), np.float32), "mxfp4")
