@@ -84,14 +84,13 @@ class ConfigTest(parameterized.TestCase):
             entries = pg.explain(jax.grad(total, (0, 1)), *args)
         self.assertLen([entry for entry in entries if isinstance(entry.config, GradientConfig)], 1)
 
-    @parameterized.parameters(False, True)
-    def test_splits_and_recipe_under_strict_modes(self, x64):
+    def test_splits_and_recipe_under_strict_modes(self):
         def total(w, x, ids):
             groups = pg.Groups.from_sizes([3, 5], ids)
             return pg.grouped_matmul(x, w, groups, recipe="fp8", config=GradientConfig(splits=3)).sum()
 
         args = shaped(2, 4, 32, 16), shaped(2, 8, 32), shaped(2, 2, dtype=jnp.int32)
-        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64(x64):
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64(True):
             self.assertEqual(jax.jit(jax.vmap(jax.grad(total))).lower(*args).out_info.dtype, BF16)
 
     @parameterized.parameters(

@@ -62,7 +62,8 @@ def why_not_transposed(problem: WeightGradient) -> str | None:
     """These are the limits of the kernels whose tensor cores read both factors as they lie, or in FP8 blocks."""
     if problem.format is None and problem.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the factors of the gradient are {problem.dtype}, and it transposes only bfloat16 and float16"
-    return why_too_long(problem.m, problem.groups) or why_not(problem.as_product)
+    x_rows = problem.m // FP8_TERMS * problem.p if problem.format else 0  # Those of all blocks are one axis.
+    return why_too_long(problem.m, problem.groups, x_rows) or why_not(problem.as_product)
 
 
 def why_too_long(*axes: int) -> str | None:

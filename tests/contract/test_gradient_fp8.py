@@ -70,3 +70,13 @@ class Fp8Gradient(ProductTest):
     def test_dense(self):
         x, dy = self.spread(150, 21), self.spread(150, 38)
         self.assert_sums(self.gradient(1, x, dy, None), x, dy, [0, 150], np.zeros(150, int), 1)
+
+    @pytest.mark.exhaustive
+    def test_dense_entries_with_weights_of_their_own(self):
+        x, dy, owner = self.spread(300, 24), self.spread(300, 40), np.repeat([0, 1], 150)
+
+        def gradient(x, dy):
+            return jax.linear_transpose(lambda w: self.matmul(x, w, recipe="fp8"), shaped(2, 24, 40))(dy)[0]
+
+        result = np.asarray(jax.jit(gradient)(x.reshape(2, 150, 24), dy.reshape(2, 150, 40)))
+        self.assert_sums(result, x, dy, [0, 150, 300], owner, 2)

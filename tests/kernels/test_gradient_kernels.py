@@ -50,6 +50,52 @@ class TileTest(ProductTest):
         assert_sums(result, left, right, owner, _EXPERTS, tolerance=3e-3 if problem.recipe else 1e-5)
 
 
+class PatternTest(ProductTest):
+    """One kernel meets many routings, some of them bad. Rows of no live group are NaN."""
+
+    def check(self, fields, splits, is_named=True):
+        problem = dataclasses.replace(described(24, 72, experts=5, m=520, **fields), groups=9)
+        _, plan = choose(problem, current_device(), self.backend if is_named else None, GradientConfig(splits=splits))
+        run, rng = jax.jit(plan.run), self.rng
+        for draw in range(200 if ON_GPU else 6):
+            offsets = np.sort(rng.integers(-20, 560, 10)) + rng.integers(-9, 9, 10) * (draw % 2)
+            offsets = offsets // 128 * 128 + rng.integers(0, 2, 10) if draw % 3 == 2 else offsets
+            routing = {"offsets": offsets, "ids": rng.integers(-1, 6, 9), "active": 9 - draw % 10 * (draw % 5 == 4)}
+            owner, order = oracle.row_experts(520, 5, **routing), rng.permutation(520).astype(np.int32)
+            left, right = (spread(rng, 520, width) for width in (24, 72))
+            left[owner < 0] = right[owner < 0] = np.nan
+            first = Gathered(left[np.argsort(order)], order) if problem.gathers[0] else left
+            result = np.asarray(run(first, right, pg.Groups(None, *map(np.int32, routing.values()))))
+            if problem.recipe:
+                left, right = (rounded(each, np.maximum.accumulate(offsets).clip(0, 520)) for each in (left, right))
+            assert_sums(result, left, right, owner, 5, tolerance=3e-3 if problem.recipe else 1e-5)
+
+
+_PATTERN_CASES = [(fields, splits) for fields in ({"recipe": "fp8"}, {"gathers": (True, False)}) for splits in (1, 4)]
+
+
+@also_emulated
+class HopperPatternTest(PatternTest):
+    backend = "hopper"
+
+    @parameterized.parameters(_PATTERN_CASES)
+    def test_poisoned(self, fields, splits):
+        self.check(fields, splits)
+
+    def test_default_for_the_recipe(self):
+        self.check({"recipe": "fp8"}, 1, is_named=False)
+
+
+@also_emulated
+@unittest.skipIf(ON_GPU and not ON_BLACKWELL, "another GPU adds nothing to a run on the CPU")
+class BlackwellPatternTest(PatternTest):
+    backend = "blackwell"
+
+    @parameterized.parameters(_PATTERN_CASES)
+    def test_poisoned(self, fields, splits):
+        self.check(fields, splits)
+
+
 @also_emulated
 class HopperTileTest(TileTest):
     backend = "hopper"
