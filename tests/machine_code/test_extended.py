@@ -9,6 +9,7 @@ from absl.testing import parameterized
 
 import pallas_gemm as pg
 from pallas_gemm._core.device import Device
+from pallas_gemm.configs import BlackwellConfig, HopperConfig
 from tests import absent_gpu, extended_products
 from tests.extended_products import backward_product, first_product, result
 from tests.harness import F32, ON_GPU, shaped, stored
@@ -57,6 +58,15 @@ def compile_product(capability, name):
     return absent_gpu.compile_for(capability, product, arrays, shaped(_EXPERTS, dtype=jnp.int32))
 
 
+def compile_residual(capability):
+    config = HopperConfig(tile_m=160, loads_ahead=True) if capability == 90 else BlackwellConfig()
+
+    def product(x, w, residual):
+        return pg.matmul(x, w, epilogue=pg.Epilogue(jnp.add, residual), config=config)
+
+    return absent_gpu.compile_for(capability, product, shaped(8192, 128), shaped(128, 4096), shaped(8192, 4096))
+
+
 @pytest.mark.exhaustive(off_device=True)
 @unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
 class MachineCodeTest(parameterized.TestCase):
@@ -71,3 +81,10 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertNotIn("serialized", compiled.report)
         # There is room for the terms of the row sums, and on Blackwell for the transposed scales of x.
         self.assertLess(compiled.temporary_bytes, 6 * 2**20)
+
+    @parameterized.parameters(90, 100)
+    def test_only_tma_reads_a_residual(self, capability):
+        compiled = absent_gpu.process_for(capability).submit(compile_residual, capability).result()
+        self.assertIn("LDSM", compiled.sass)
+        self.assertNotRegex(compiled.sass, r"\bLDG\.")
+        self.assertEqual((compiled.launches, compiled.spilled_bytes), (["custom-call"], 0))

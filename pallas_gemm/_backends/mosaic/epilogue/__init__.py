@@ -16,7 +16,6 @@ from pallas_gemm._backends.mosaic.ops.direct_store import Window
 from pallas_gemm._backends.mosaic.types import Fragment
 from pallas_gemm._backends.operands import gate_and_up_are_interleaved, scale_of_sums
 from pallas_gemm._core import Arrays, Problem, Ref, Scalar, Tile, ceil_div
-from pallas_gemm._epilogue.program import Program
 
 type Reader = Callable[[int, int, int], Fragment]  # It gives the sums of (MMA tile, top, rows).
 
@@ -40,7 +39,7 @@ class TileEpilogue:
 
     problem: Problem
     refs: Arrays
-    stores: Sequence[Store]  # There is one for each output, and all take the same fragments.
+    stores: Sequence[Store]  # There is one for each program, and all take the same fragments.
     tile: Tile
     strips: int
     remainder: float = 1.0  # The decoder left out this factor.
@@ -141,7 +140,9 @@ class TileEpilogue:
                 (held[at] if at in held else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
             ]
-            self._store(lambda program: pointwise.evaluate(program, inputs), strip, top, position, number)
+            for store in self.stores:
+                [program] = store.output.programs
+                store.write(pointwise.evaluate(program, inputs), self._window(strip, top), position + number)
 
         def write_rows(top: int) -> None:
             for strip in range(self.strips):
@@ -157,16 +158,5 @@ class TileEpilogue:
             strip, top = self._place_of(index)
             start, transposed = (0, self.tile.row + top, self._column(strip)), self.problem.transpose_out
             fill = fragments.load(self._layout, self._rows, self.refs.fill, start, transposed=transposed)
-            self._store(lambda _: fill, strip, top, position, index)
-
-    def _store(
-        self, values: Callable[[Program], Fragment], strip: Scalar, top: Scalar, first: Scalar, number: Scalar
-    ) -> None:
-        """The programs of one output take its buffers in turn."""
-        for store in self.stores:
-            programs = store.output.programs
-            for part, program in enumerate(programs):
-                fragment, window, position = values(program), self._window(strip, top), first + number
-                if len(programs) > 1:
-                    window, position = window.moved(part * self.problem.out_n), position * len(programs) + part
-                store.write(fragment, window, position)
+            for store in self.stores:
+                store.write(fill, self._window(strip, top), position + index)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_gemm._backends.mosaic.epilogue.stores import QuantizedStore, Store, SummedStore
+from pallas_gemm._backends.mosaic.epilogue.stores import ProgramStore, QuantizedStore, Store, SummedStore
 from pallas_gemm._backends.mosaic.ops import row_reduction
-from pallas_gemm._backends.mosaic.ops.fragments import Layout
+from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS, Layout
 from pallas_gemm._backends.mosaic.ops.scratch import shared_memory
 from pallas_gemm._core import Output, Problem, Ref, Scalar, ceil_div, round_up
 from pallas_gemm._formats.qarray import QArray, values_of
@@ -18,13 +18,24 @@ from pallas_gemm._formats.qarray import QArray, values_of
 _ALIGNMENT = 1024  # Each buffer has it.
 
 
+def _rings(problem: Problem) -> list[list[int]]:
+    """The outputs that share buffers, by their numbers. They have one type, and all go by TMA or all by threads."""
+    rings: dict[object, list[int]] = {}
+    for number, output in enumerate(problem.outputs):
+        may_lack_tma = len(output.programs) > 1 and problem.out_n % COLUMNS != 0
+        key = number if output.is_summed or output.format else (output.dtype, may_lack_tma)
+        rings.setdefault(key, []).append(number)
+    return list(rings.values())
+
+
 def staged(problem: Problem) -> list[Output]:
-    """The matrices that pass through shared memory."""
-    return [output.values for output in problem.outputs if not output.is_summed]
+    """A matrix for each ring of buffers in shared memory."""
+    firsts = (problem.outputs[ring[0]] for ring in _rings(problem))
+    return [output.values for output in firsts if not output.is_summed]
 
 
 class Buffers(NamedTuple):
-    """One output's shared memory."""
+    """The shared memory of an output, or of several that are alike."""
 
     fragments: Ref | None  # [warpgroups, buffers, rows, columns]
     reduction: row_reduction.Scratch | None
@@ -73,7 +84,7 @@ class Outputs:
                 reduction = row_reduction.Scratch.of(self.warpgroups, self.rows, self.swap_ab, together)
             return Buffers(None if output.is_summed else shared_memory(shape, output.values.dtype), reduction)
 
-        return list(map(of, self.problem.outputs))
+        return [of(self.problem.outputs[ring[0]]) for ring in _rings(self.problem)]
 
     def stores(
         self,
@@ -83,7 +94,7 @@ class Outputs:
         warpgroup: Scalar,
         staging: Callable[[Output, Ref, Ref], Store],
     ) -> list[Store]:
-        """`staging(output, its array, its buffers)` makes the store of a matrix."""
+        """There is one for each program. `staging(output, its array, its buffers)` makes the store of a matrix."""
 
         def of(output: Output, ref: Any, buffers: Buffers) -> Store:
             matrix = None if buffers.fragments is None else staging(output.values, values_of(ref), buffers.fragments)
@@ -95,4 +106,11 @@ class Outputs:
                 return SummedStore(output, layout, self.rows, reduction, ref)
             return QuantizedStore(output, layout, self.rows, reduction, ref.scales, matrix)
 
-        return [of(*each) for each in zip(self.problem.outputs, refs, scratch, strict=True)]
+        stores: list[Store] = []
+        for ring, buffers in zip(_rings(self.problem), scratch, strict=True):
+            whole = [of(self.problem.outputs[number], refs[number], buffers) for number in ring]
+            parts = [(store, part) for store in whole for part in range(len(store.output.programs))]
+            stores += (
+                whole if len(parts) == 1 else [ProgramStore(*each, at, len(parts)) for at, each in enumerate(parts)]
+            )
+        return stores

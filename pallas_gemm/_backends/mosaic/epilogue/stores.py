@@ -60,6 +60,33 @@ class PacedStore(Staging):
 
 
 @dataclasses.dataclass(frozen=True)
+class ProgramStore:
+    """It is for program `part` of its store's output, and takes turn `turn` among those that share the buffers."""
+
+    store: Store
+    part: int
+    turn: int
+    turns: int
+
+    @property
+    def output(self) -> Output:
+        return dataclasses.replace(self.store.output, programs=(self.store.output.programs[self.part],))
+
+    @property
+    def layout(self) -> fragments.Layout:
+        return self.store.layout
+
+    @property
+    def rows(self) -> int:
+        return self.store.rows
+
+    def write(self, fragment: Fragment, window: Window, position: Scalar) -> None:
+        left = self.part * self.store.output.n // len(self.store.output.programs)
+        window = window._replace(column=window.column + left, start=window.start + left, end=window.end + left)
+        self.store.write(fragment, window, position * self.turns + self.turn)
+
+
+@dataclasses.dataclass(frozen=True)
 class _ReducingStore:
     output: Output
     layout: fragments.Layout

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from pallas_gemm._backends.mosaic.ops import fragment_buffer, sync, tma
+from pallas_gemm._backends.mosaic.ops import fragment_buffer, gather, sync, tma
 from pallas_gemm._backends.mosaic.ops.fragments import Layout
 from pallas_gemm._backends.mosaic.ops.launch import plain_loop
 from pallas_gemm._backends.mosaic.pipeline.ring import Ring
@@ -101,6 +101,9 @@ class WholeOperands:
             tma.load(boxes, ring.full, ring.full_index(slot, reader(number)))
             return ring.after(slot)
 
+        for ref in refs.operands:  # Each fragment would wait for its rows of these, such as the routing weights.
+            if ref is not None and ref.shape[0] == ref.shape[2] == 1 < ref.shape[1]:
+                gather.prefetch(ref, tile.row)
         plain_loop(self.count(tile), load_fragment, ring.slot(first))
         return first + self.count(tile)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,9 +32,6 @@ class Window[T](NamedTuple):
     column: T
     start: T
     end: T
-
-    def moved(self: "Window[Any]", columns: int) -> "Window[Any]":
-        return self._replace(column=self.column + columns, start=self.start + columns, end=self.end + columns)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,15 +72,15 @@ class Share(NamedTuple):
             yield from [(top, ptx.shfl_within(lanes, Int.of(indices), at)) for at, top in enumerate(tops)]
 
 
-def prefetch(indices: Ref, first: Scalar) -> None:
-    """Brings 256 indices from `first` on into the L1 cache, so that `hold` need not wait for memory."""
+def prefetch(by_row: Ref, first: Scalar) -> None:
+    """Brings 256 indices or other numbers from `first` on into the L1 cache, so that no load waits for memory."""
 
     def emit(_: Lowering, memory: MemRef, first: Lowered) -> None:
-        place = (Int.of(first) + ptx.steady_thread_in_warpgroup() % LANES * 8).at_most(len(indices) - 1)
+        place = (Int.of(first) + ptx.steady_thread_in_warpgroup() % LANES * 8).at_most(by_row.size - 1)
         ptx.prefetch_l1(ptx.global_address(memory, place.widened()))
 
     if not interpreting():
-        native(emit, indices, jnp.int32(first))
+        native(emit, by_row, jnp.int32(first))
 
 
 def lines_at_once(target: tma.Rows) -> int:
