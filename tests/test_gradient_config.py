@@ -156,6 +156,14 @@ class TuningTest(parameterized.TestCase):
         self.assertEqual((status, "left out" in errors), (0, False))
         self.assertLen(json.loads(self.file.read_text())["devices"]["cpu cpu cores=1"], 2)
 
+    @parameterized.parameters(("sm_90", "hopper", "fp8"), ("sm_100", "blackwell", None), ("gfx942", "triton", "fp8"))
+    def test_first_candidates_differ_in_both_tiles_and_splits(self, arch, backend, recipe):
+        problem = described(8, 32768, 128, 4096, recipe=recipe)
+        first = gradient.candidate_configs(problem, SIMULATED_DEVICES[arch])[backend][:8]
+        self.assertLen({config.splits for config in first}, 4)
+        self.assertIn(1, [config.splits for config in first])
+        self.assertGreater(len({config.kernel for config in first}), 1)
+
     def test_entry_splits_rows_on_hopper_unless_another_backend_is_named(self):
         self.store({"backend": "hopper", "config": {"tile_m": 64}, "splits": 3}, device=" sm_90 cores=132")
         with pg.testing.simulate("sm_90"):
