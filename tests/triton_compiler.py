@@ -26,6 +26,7 @@ from pallas_gemm._backends.triton import compilers, launch, package
 from pallas_gemm._compat import triton_launcher
 from pallas_gemm._core import device
 from pallas_gemm._core.device import Device
+from pallas_gemm._dispatch import jax_changes
 from tests import absent_gpu, triton_interpreter
 
 HAS_PACKAGE = triton_launcher.why_not_installed() is None
@@ -109,6 +110,7 @@ def lower_with_package(arch, function, *args):
         _empty_cache(),
         chosen_for(arch, name=f"package {next(_lowerings)}"),
         without_pallas_lowering(),
+        mock.patch.object(jax_changes, "NEWEST_CHECKED", jax.__version_info__),  # Or a trial would be launched too.
         mock.patch.object(triton_launcher, "launch", wraps=triton_launcher.launch) as launched,
     ):
         program = jax.jit(function).trace(*args).lower(lowering_platforms=(device_named(arch).platform,))
