@@ -187,6 +187,36 @@ class RaggedDotTest(parameterized.TestCase):
         args = self.x, self.w, np.uint8([3, 0, 200, 2])
         assert_same(pg.lax.ragged_dot(*args), jax.lax.ragged_dot(*args))
 
+    def test_only_arrays_are_operands(self):
+        with self.assertRaisesRegex(TypeError, "not a valid JAX type"):
+            pg.lax.ragged_dot(self.x, self.w, self.sizes.tolist())
+
+    @parameterized.product(ragged=[None, "free", "summed"], seed=[3, 4], x64=[False, True])
+    @pytest.mark.exhaustive(off_device=True)
+    def test_second_derivatives_under_vmap_and_strict_modes(self, ragged, seed, x64):
+        dot = RandomDot(seed, ragged)
+        operands = np.stack([dot.lhs, -dot.lhs]), dot.rhs
+
+        def curvature(lhs, rhs):
+            """Of the squared norm, along `rhs` itself. It is quadratic in `rhs`, so that is twice its value."""
+            first = jax.grad(lambda rhs: jnp.square(dot(pg.lax, lhs, rhs)).sum())
+            return jnp.vdot(jax.grad(lambda at: jnp.vdot(first(at), rhs))(rhs), rhs)
+
+        with (
+            jax.enable_x64(x64),
+            jax.numpy_rank_promotion("raise"),
+            jax.numpy_dtype_promotion("strict"),
+            jax.checking_leaks(),
+        ):
+            ours = jax.jit(jax.vmap(curvature, (0, None)))(*operands)
+        np.testing.assert_array_equal(ours, [2 * np.square(dot(jax.lax, dot.lhs, dot.rhs)).sum()] * 2)
+
+    def test_a_nan_stays_in_its_group(self):
+        self.w[1], self.x[11], self.x[0] = np.nan, np.nan, np.nan  # An empty group, a row in none, and a live row.
+        rows = pg.lax.ragged_dot(self.x, self.w, self.sizes)
+        sums = pg.lax.ragged_dot_general(self.x, self.y, self.sizes, _RAGGED_SUM)
+        self.assertEqual([set(np.isnan(each).nonzero()[0]) for each in (rows, sums)], [{0}, {0}])
+
     def test_bad_offsets(self):
         with self.assertRaisesRegex(TypeError, "group_offset: got dtype float"):
             pg.lax.ragged_dot(self.x, self.w, self.sizes, group_offset=1.0)

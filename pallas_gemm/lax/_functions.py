@@ -135,9 +135,10 @@ def _ragged(
             sizes = jnp.zeros((*sizes.shape[:-1], min(counts[0], sizes.shape[-1])), sizes.dtype)
         return theirs(lhs, rhs, sizes)
 
+    avals = list(map(jax.typeof, (lhs, rhs, sizes)))
     if out_sharding is None:  # JAX would refuse sharded operands, but the primitives can infer the result's sharding.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            types = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in (lhs, rhs, sizes))
+            types = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
             [out] = jax.make_jaxpr(with_own_sizes)(*types).out_avals
     else:
         [out] = jax.make_jaxpr(with_own_sizes)(lhs, rhs, sizes).out_avals
