@@ -32,7 +32,7 @@ def run(plan: Plan, arrays: Arrays) -> jax.Array:
         work = _Work(plan, refs, shares, find_tile(schedule, index, refs.groups))
         when_live(work.tile, lambda: split_k.store_share(shares, block, work.sums(first, end)))
 
-    def finish_a_tile(block: Scalar, inputs: tuple[Arrays, Ref | None], out: Ref) -> None:
+    def finish_a_tile(block: Scalar, inputs: tuple[Arrays, Ref], out: Ref) -> None:
         (refs, shares), index = inputs, spread_over_chiplets(block, schedule.most_tiles, chiplets(plan.device))
         work = _Work(plan, refs, out, find_tile(schedule, index, refs.groups))
         if split is None:
@@ -48,7 +48,7 @@ def run(plan: Plan, arrays: Arrays) -> jax.Array:
     inputs, shares, on_device = _prepared(arrays, problem.out_dtype), None, (plan.config, plan.device)
     if split is not None:
         parts = 1 + (problem.gating is not None and not gate_and_up_are_interleaved(problem, arrays.w))
-        tile = (plan.config.tile_m, plan.config.tile_n // parts)[plan.order]
+        tile = plan.ordered(plan.config.tile_m, plan.config.tile_n // parts)
         workspace = jax.ShapeDtypeStruct((split.blocks, parts, *tile), jnp.float32)
         shares = launch("pallas_gemm_triton_shares", sum_a_share, inputs, workspace, split.blocks, *on_device)
     # XLA casts a float8 result, because Triton saturates where JAX gives NaN.

@@ -88,10 +88,9 @@ class Plan:
     def steps(self) -> int:
         return ceil_div(self.problem.k, self.config.tile_k)
 
-    @property
-    def order(self) -> slice:
-        """Puts a pair of something of `x` and something of `w` in the order of the matrix instruction."""
-        return slice(None, None, -1 if self.config.swap_operands else 1)
+    def ordered[T](self, of_x: T, of_w: T) -> tuple[T, T]:
+        """The two as the left and the right side of the matrix instruction."""
+        return (of_w, of_x) if self.config.swap_operands else (of_x, of_w)
 
     @property
     def tiles(self) -> int:
