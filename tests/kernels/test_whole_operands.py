@@ -78,7 +78,8 @@ class HopperWholeOperandsTest(WholeOperandsTest):
 
     @parameterized.parameters(False, True)
     def test_batch(self, transpose_out):
-        self.check_batch(_ahead(tile_m=48), transpose_out)
+        """A tile is no multiple of its `row_step`, so a transposed box of 32 rows would reach into the next."""
+        self.check_batch(_ahead(tile_m=48, row_step=32), transpose_out)
 
     @parameterized.parameters(((72, 136),), ((68, 131),))
     def test_planes(self, splits):

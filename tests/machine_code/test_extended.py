@@ -76,7 +76,7 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual(compiled.launches.count("custom-call"), 1)
         self.assertIn("UTMASTG", compiled.sass)
         # With the largest tile, an epilogue may put a few registers aside until it has finished its first fragments.
-        self.assertLessEqual(compiled.spilled_bytes, 512 if name in ("backward", "backward_fp8", "first_fp8") else 0)
+        self.assertLessEqual(compiled.spilled_bytes, 512 if name in ("backward", "first_fp8") else 0)
         self.assertNotRegex(compiled.sass.rpartition("MMA")[0], r"STL|LDL")
         self.assertNotIn("serialized", compiled.report)
         # There is room for the terms of the row sums, and on Blackwell for the transposed scales of x.

@@ -63,15 +63,14 @@ class WholeOperands:
     def bytes(self) -> int:
         return self.slots * self._slot_bytes
 
-    def stages_beside(self, stages: int, room_beside: Callable[[int], int]) -> int:
-        """The mainloop gives up stages, down to three, until there is room for enough loads in flight."""
-        wanted = max(_FEWEST_SLOTS, ceil_div(_IN_FLIGHT_BYTES, self._slot_bytes)) * self._slot_bytes
-        return next((count for count in range(stages, 3, -1) if room_beside(count) >= wanted), min(stages, 3))
-
-    def within(self, room: int) -> Self | None:
-        most = min(max(2 * _IN_FLIGHT_BYTES // self._slot_bytes, 2 * _FEWEST_SLOTS), _MOST_SLOTS)
-        slots = min(room // self._slot_bytes, most)
-        return dataclasses.replace(self, slots=slots) if slots >= _FEWEST_SLOTS else None
+    def fitted(self, stages: int, may_take: bool, room_beside: Callable[[int], int]) -> tuple[int, Self | None]:
+        """The mainloop's stages, and this with its slots if they fit. It `may_take` stages, and leaves three."""
+        wanted = max(ceil_div(_IN_FLIGHT_BYTES, self._slot_bytes), _FEWEST_SLOTS)
+        left = stages
+        while may_take and left > 3 and room_beside(left) < wanted * self._slot_bytes:
+            left -= 1
+        slots = min(room_beside(left) // self._slot_bytes, 2 * wanted, _MOST_SLOTS)
+        return (left, dataclasses.replace(self, slots=slots)) if slots >= _FEWEST_SLOTS else (stages, None)
 
     def scratch(self, warpgroups: int) -> OperandBuffers:
         writes = sync.arrivals_of(sum(stage.height // self.rows for stage in self._stages))

@@ -229,8 +229,6 @@ class _Cta:
                 epilogue.write_fill()
             return position, stored + epilogue.turns, loaded
 
-        fill = functools.partial(finish_tile, has_expert=False)
-        self.scheduler.for_each_product(
-            finish_tile, (jnp.int32(0), jnp.int32(0), jnp.int32(0)), as_warp=False, fill=fill
-        )
+        fill, zero = functools.partial(finish_tile, has_expert=False), jnp.int32(0)
+        self.scheduler.for_each_product(finish_tile, (zero, zero, zero), as_warp=False, fill=fill)
         staging.drain()

@@ -44,9 +44,8 @@ class Plan:
         across, room_beside = mainloop.own_shape[1] // columns, functools.partial(_room_beside, mainloop)
         if not (whole := WholeOperands.of(mainloop.problem, arrays, mainloop.fragment_rows, columns, across)):
             return self
-        stages = mainloop.config.stages or whole.stages_beside(self.stages, room_beside)
-        whole = whole.within(room_beside(stages))
-        return dataclasses.replace(self, stages=stages, whole_operands=whole) if whole else self
+        stages, whole = whole.fitted(self.stages, mainloop.config.stages is None, room_beside)
+        return dataclasses.replace(self, stages=stages, whole_operands=whole)
 
 
 def _most_accumulators(mainloop: Mainloop) -> int:

@@ -53,9 +53,8 @@ class Plan:
         clusters = schedule.most_tiles if config.split_k > 1 else cluster_count(schedule, size, device)
         # A ring of many short tiles only delays the first of them.
         stages = config.stages or min(memory.most_stages(mainloop.scale_loaders[:1]), max(2 * mainloop.steps, 4))
-        if whole := arrays and _whole_operands(mainloop, arrays, memory.fewest_store_rows):
-            stages = config.stages or whole.stages_beside(stages, memory.spare_beside)
-            whole = whole.within(memory.spare_beside(stages))
+        if whole := arrays and _whole_operands(mainloop, arrays, memory.store_rows(room=0)):
+            stages, whole = whole.fitted(stages, config.stages is None, memory.spare_beside)
         room = memory.room_beside(stages) - (whole.bytes if whole else 0)
         scale_loader = next((each for each in mainloop.scale_loaders if each.bytes <= room - memory.for_stores), None)
         store_rows = whole.rows if whole else memory.store_rows(room)
