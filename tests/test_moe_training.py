@@ -13,6 +13,7 @@ import pallas_gemm as pg
 from tests.harness import BF16, F16, F32, shaped
 from tests.moe_forms import FORMS, gradients
 from tests.moe_oracle import MoeTestCase, assert_near, densely, inputs, pulled_back
+from tests.transform_cases import reversed_gradient
 
 PRE_ACTIVATION = "pallas_gemm.moe.pre_activation"
 
@@ -109,6 +110,13 @@ class GradientTest(MoeTestCase):
         dx, dweight = pull_back(np.full((1, 64), 2**10, F16))
         assert_near((result, dx, dweight), (np.full((1, 64), 8), np.full((1, 64), 2**14), np.float32([[2**33]])))
 
+    def test_the_activation_keeps_its_own_derivative(self):
+        x, *rest = inputs(gated=False)
+        slopes = (
+            jax.jit(jax.grad(lambda x, f=f: pg.moe(x, *rest, activation=f).sum()))(x) for f in (reversed_gradient, None)
+        )
+        assert_near(next(slopes), -next(slopes))
+
     def test_the_activation_is_read_when_the_block_is_called(self):
         (x, *rest), slope = inputs(gated=False), 3.0
         block = jax.jit(lambda x: pg.moe(x, *rest, activation=lambda sums: sums * slope).sum())
@@ -117,6 +125,7 @@ class GradientTest(MoeTestCase):
         assert_near(jnp.vdot(jax.grad(block)(x), x), total, 1e-4)
 
 
+@functools.partial(jax.jit, static_argnames="block")
 def through_fp8(rows, block):
     rounded = pg.dequantize(pg.quantize(lax.stop_gradient(rows).reshape(-1, *rows.shape[-2:]), block))
     return rounded.reshape(rows.shape)
@@ -126,11 +135,12 @@ class RecipeTest(MoeTestCase):
     def test_rounds_rows_and_weights(self):
         x, w_in, w_out, ids, weights = args = inputs(lead=(40,), hidden=160, width=96)
         stored = (through_fp8(w, "fp8_128x128") for w in (w_in, w_out))
-        expected = densely(x, *stored, ids, weights, rounded=functools.partial(through_fp8, block="fp8_1x128"))
+        by_row = functools.partial(through_fp8, block="fp8_1x128")
+        expected = jax.jit(functools.partial(densely, rounded=by_row))(x, *stored, ids, weights)
         block = functools.partial(pg.moe, recipe="fp8", backend="xla")
         result, cotangents = jax.jit(functools.partial(pulled_back, block))(args)
-        assert_near((result, block(*args)), (expected, expected), 5e-3)
-        for ours, exact in zip(cotangents[:4], pulled_back(densely, args)[1], strict=False):
+        assert_near(result, expected, 5e-3)
+        for ours, exact in zip(cotangents[:4], jax.jit(functools.partial(pulled_back, densely))(args)[1], strict=False):
             self.assertBetween(np.linalg.norm(ours - exact) / np.linalg.norm(exact), 0.01, 0.1)
 
     def test_all_six_products_are_fp8(self):

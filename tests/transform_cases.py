@@ -145,3 +145,11 @@ def assert_trees_close(actual, expected, tolerance=2e-5):
         )
 
     jax.tree.map_with_path(check, actual, expected)
+
+
+@jax.custom_vjp
+def reversed_gradient(value):
+    return value
+
+
+reversed_gradient.defvjp(lambda value: (value, None), lambda _, cotangent: (-cotangent,))

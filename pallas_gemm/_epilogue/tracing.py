@@ -149,12 +149,12 @@ def to_program(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> Program | str:
     return Program(tuple(builder.input_dtypes), tuple(builder.steps), output)
 
 
-def programs_of(function: Callable[..., Sequence[jax.Array]], types: Sequence[Any]) -> list[Program]:
+def programs_of(function: Callable[..., Sequence[jax.Array]], *types: Any) -> list[Program]:
     """A program for each result of an elementwise function with no closure, or none if kernels lack a step."""
     traced = jax.make_jaxpr(function)(*types)
-    jaxpr, builder = traced.jaxpr, _Builder([each.dtype for each in types])
+    jaxpr, builder = traced.jaxpr, _Builder([each.dtype for each in traced.in_avals])
     try:
-        atoms = [*range(len(types)), *(builder.constant(const, const.dtype) for const in traced.consts)]
+        atoms = [*range(len(jaxpr.invars)), *(builder.constant(const, const.dtype) for const in traced.consts)]
         outputs = builder.inline(jaxpr, dict(zip([*jaxpr.invars, *jaxpr.constvars], atoms, strict=True)))
     except _Unfusable:
         return []

@@ -25,6 +25,7 @@ from pallas_gemm._primitives.placement import placed_like
 from pallas_gemm._primitives.product import Product
 
 type _Tokens = tuple[jax.Array | None, jax.Array | None]  # What each of two factors is a copy of, if anything.
+type _Many = Sequence[jax.Array]
 
 
 class Kept(NamedTuple):
@@ -144,23 +145,27 @@ def _fused(
         return None
     sums, sides = unfused.gate_and_up(sums, first.gating), values.sides
     biases = [each.astype(jnp.float32) for each in unfused.gate_and_up(sides.bias, first.gating)]
-    count, scalars = len(sums), len(sides.closed_over)
 
-    def epilogue(of_hidden: jax.Array, weight: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        pre, rest = [each.astype(jnp.float32) for each in inputs[:count]], inputs[count + len(biases) :]
-        pre = list(map(jnp.add, pre, inputs[count:])) if biases else pre
-        operands, closed_over = rest[: len(rest) - scalars], rest[len(rest) - scalars :]
-
+    def epilogue(
+        of_hidden: jax.Array,
+        weight: jax.Array,
+        sums: _Many,
+        biases: _Many,
+        operands: _Many,
+        scalars: _Many,
+    ) -> list[jax.Array]:
         def activation(*pre: jax.Array) -> jax.Array:
-            [hidden] = core.jaxpr_as_fun(block.activation)(*closed_over, *pre, *operands)
+            [hidden] = core.jaxpr_as_fun(block.activation)(*scalars, *pre, *operands)
             return array_types.spread(hidden, jax.typeof(weight)).astype(jnp.float32)
 
-        hidden, pull_back = jax.vjp(activation, *pre)
+        pre = [each.astype(jnp.float32) for each in sums]
+        hidden, pull_back = jax.vjp(activation, *(map(jnp.add, pre, biases) if biases else pre))
         return [weight * hidden, of_hidden * hidden, *pull_back(weight * of_hidden)]
 
     wide, types = block.hidden.update(dtype=jnp.dtype(jnp.float32)), block.activation.in_avals
-    inputs = [wide, wide, *[block.hidden] * count, *[wide] * len(biases), *types[scalars + count :], *types[:scalars]]
-    if not (programs := programs_of(epilogue, inputs)):
+    of_scalars, of_operands = types[: len(sides.closed_over)], types[len(sides.closed_over) + len(sums) :]
+    inputs = wide, wide, [block.hidden] * len(sums), [wide] * len(biases), of_operands, of_scalars
+    if not (programs := programs_of(epilogue, *inputs)):
         return None
     hidden, of_weights, *of_sums = programs
     is_one_array = first.gating == "halves" and len(values.w_in) == 1

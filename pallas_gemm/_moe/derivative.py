@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from pallas_gemm._api import call
@@ -44,7 +45,9 @@ def _jvp(block: Block, primals: tuple[Values], tangents: tuple[Values]) -> tuple
 
     @transposable_checkpoint
     def tangent(kept: Kept, changes: Values) -> jax.Array:
-        others = kept.values
+        # Transposed, this holds `dx` back until `dw` is done. XLA would put off every layer's `dw`, and keep its rows.
+        x, w_in, w_out = lax.optimization_barrier((changes.x, changes.w_in, changes.w_out))
+        changes, others = changes._replace(x=x, w_in=w_in, w_out=w_out), kept.values
         terms: list[jax.Array | None] = []
         if jax.tree.leaves(of_rows := changes._replace(bias_out=None)):
             linear, transpose = functools.partial(_tangent, block), functools.partial(backward.cotangents, block)

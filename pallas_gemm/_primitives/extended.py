@@ -107,12 +107,13 @@ def _with_bias_as_operands(product: Product, arrays: Arrays) -> tuple[Product, A
     if not arrays.bias:
         return product, arrays
     biases = [each.astype(jnp.float32) for each in unfused.gate_and_up(arrays.bias, product.gating)]
-    count, dtypes = len(biases), product.program.input_dtypes
+    types = [jax.ShapeDtypeStruct((), each) for each in product.program.input_dtypes]
+    of_sums, of_operands = types[: len(biases)], types[len(biases) :]
 
-    def program(*values: jax.Array) -> list[jax.Array]:
-        return [product.program(*map(jnp.add, values[:count], values[count:]), *values[2 * count :])]
+    def program(sums: list[jax.Array], biases: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
+        return [product.program(*map(jnp.add, sums, biases), *operands)]
 
-    [biased] = programs_of(program, [jax.ShapeDtypeStruct((), each) for each in (*dtypes[:count], *dtypes)])
+    [biased] = programs_of(program, of_sums, of_sums, of_operands)
     kinds = tuple(map(kind_of_side, biases)) + product.operand_kinds
     product = dataclasses.replace(product, program=biased, operand_kinds=kinds)
     return product, arrays._replace(bias=(), operands=(*biases, *arrays.operands))

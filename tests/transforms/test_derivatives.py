@@ -12,7 +12,21 @@ from jax import lax, test_util
 import pallas_gemm as pg
 from tests.harness import BF16, F16, F32, shaped
 from tests.quantized_oracle import random_qarray
-from tests.transform_cases import CASES, IDS, OFFSETS, E, K, M, N, assert_trees_close, choices, grouped, loss, routed
+from tests.transform_cases import (
+    CASES,
+    IDS,
+    OFFSETS,
+    E,
+    K,
+    M,
+    N,
+    assert_trees_close,
+    choices,
+    grouped,
+    loss,
+    reversed_gradient,
+    routed,
+)
 
 
 def second_order(function, arrays, direction):
@@ -23,14 +37,6 @@ def second_order(function, arrays, direction):
         return sum(jnp.vdot(each, each) for each in jax.tree.leaves(gradient(arrays)))
 
     return jax.jvp(gradient, (arrays,), (direction,))[1], jax.grad(curvature)(arrays)
-
-
-@jax.custom_vjp
-def reversed_gradient(value):
-    return value
-
-
-reversed_gradient.defvjp(lambda value: (value, None), lambda _, cotangent: (-cotangent,))
 
 
 class DerivativesTest(parameterized.TestCase):
