@@ -22,7 +22,7 @@ from pallas_gemm._moe.backward import Kept, weighted_hidden
 from pallas_gemm._moe.experts import Block, Values
 from pallas_gemm._primitives import array_types, bilinear, extended, unfused
 from pallas_gemm._primitives.changes import is_change, jvp_where
-from pallas_gemm._primitives.shortcut import with_transpose
+from pallas_gemm._primitives.shortcut import is_on_one_device, with_transpose
 
 PRE_ACTIVATION = "pallas_gemm.moe.pre_activation"
 
@@ -45,9 +45,7 @@ def _jvp(block: Block, primals: tuple[Values], tangents: tuple[Values]) -> tuple
 
     @transposable_checkpoint
     def tangent(kept: Kept, changes: Values) -> jax.Array:
-        # Transposed, this holds `dx` back until `dw` is done. XLA would put off every layer's `dw`, and keep its rows.
-        x, w_in, w_out = lax.optimization_barrier((changes.x, changes.w_in, changes.w_out))
-        changes, others = changes._replace(x=x, w_in=w_in, w_out=w_out), kept.values
+        changes, others = _together(changes), kept.values
         terms: list[jax.Array | None] = []
         if jax.tree.leaves(of_rows := changes._replace(bias_out=None)):
             linear, transpose = functools.partial(_tangent, block), functools.partial(backward.cotangents, block)
@@ -61,6 +59,14 @@ def _jvp(block: Block, primals: tuple[Values], tangents: tuple[Values]) -> tuple
         return result, jnp.zeros_like(result)
     # The copy is free. Without it, a caller's checkpoint keeps the sums once for itself and once for `tangent`.
     return result, tangent(Kept(values, list(map(jnp.copy, sums))), changes)
+
+
+def _together(changes: Values) -> Values:
+    """Transposed, this holds `dx` back until `dw` is done. XLA would put off every layer's `dw`, and keep its rows."""
+    if not is_on_one_device(changes):  # There `dw` ends in an all-reduce, which should overlap the next layer.
+        return changes
+    x, w_in, w_out = lax.optimization_barrier((changes.x, changes.w_in, changes.w_out))
+    return changes._replace(x=x, w_in=w_in, w_out=w_out)
 
 
 def _changing(tangent: Any) -> jax.Array | None:
