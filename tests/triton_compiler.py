@@ -79,7 +79,9 @@ def printed_for(arch):
 
 
 def compile_for(arch, function, *args):
-    with chosen_for(arch), warnings.catch_warnings():
+    """Through Pallas's lowering, as where the Triton package is absent."""
+    absent = mock.patch.object(triton_launcher, "why_not_installed", return_value="it is absent")
+    with chosen_for(arch, name="pallas"), absent, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Triton backend")
         return (_for_amd if arch.startswith("gfx") else _for_nvidia)(arch, function, args)
 

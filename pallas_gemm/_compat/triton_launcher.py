@@ -41,7 +41,7 @@ def why_not_installed(extra: str = "triton") -> str | None:
 
 def _ptx_version(capability: int) -> int:
     """The oldest that has the GPU's instructions, because JAX's ptxas assembles it and may be older than Triton's."""
-    return 83 if capability <= 90 else {100: 87, 120: 87, 103: 88, 121: 88}.get(capability, 90)
+    return 84 if capability <= 90 else {100: 87, 120: 87, 103: 88, 121: 88}.get(capability, 90)
 
 
 def build(

@@ -6,7 +6,7 @@ The classes named `Printed...` run the source that the Triton package gets, with
 import jax
 import pytest
 
-from tests.contract import test_dense, test_epilogue, test_grouped, test_quantized
+from tests.contract import test_dense, test_epilogue, test_gradient, test_grouped, test_quantized
 from tests.harness import ON_GPU
 from tests.kernels import test_pointwise
 from tests.triton_compiler import HAS_PACKAGE, printed_for, without_pallas_lowering
@@ -77,4 +77,9 @@ class PrintedQuantizedTest(Printed, OnTriton, test_quantized.Quantized):
 
 @pytest.mark.exhaustive
 class PrintedPointwiseTest(Printed, OnTriton, test_pointwise.Pointwise):
+    pass
+
+
+@pytest.mark.exhaustive
+class PrintedGradientTest(Printed, OnTriton, test_gradient.Gradient):
     pass

@@ -237,3 +237,7 @@ class PackageMachineCodeTest(MachineCodeTest):
         """There the package's Triton takes more shared memory than XLA's."""
         options = {"experts": 8, "epilogue": pg.swiglu(), "backend": "triton"}
         self.check("sm_100", "UTCHMMA", *grouped(("bfloat16", "int8_1x128"), 8192, 1002, 2944, **options))
+
+    @parameterized.parameters(*(f"sm_{each}" for each in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)))
+    def test_ptx_version_has_the_gpu_and_its_fp8(self, arch):
+        self.check(arch, "MMA", *grouped(BLOCKWISE, 64, 256, 256, backend="triton"))
