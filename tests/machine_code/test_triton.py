@@ -241,3 +241,9 @@ class PackageMachineCodeTest(MachineCodeTest):
     @parameterized.parameters(*(f"sm_{each}" for each in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)))
     def test_ptx_version_has_the_gpu_and_its_fp8(self, arch):
         self.check(arch, "MMA", *grouped(BLOCKWISE, 64, 256, 256, backend="triton"))
+
+    @parameterized.product(arch=["sm_89", "sm_120"], dtype=["bfloat16", "float8_e4m3fn"], transpose_rhs=[False, True])
+    def test_fits_99_kibibytes(self, arch, dtype, transpose_rhs):
+        options = {"transpose_rhs": transpose_rhs, "epilogue": pg.swiglu()}
+        build = self.compiled(arch, *grouped((dtype, dtype), 8192, 2880, 2880, **options))
+        self.assertBetween(build.shared_bytes, 1, 99 * 1024)

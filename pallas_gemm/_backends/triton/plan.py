@@ -143,9 +143,17 @@ class Plan:
         # Where loads are waited for before the products start, one stage is in registers.
         in_registers = self.device.arch in ("gfx90a", "gfx942") or uses_mma_sync(self.device)
         buffers, total = max(config.stages - in_registers, 1), 0
-        for rows, dtype, format, is_k_major in (
-            (config.tile_m, problem.x_dtype, problem.x_format, True),
-            (config.tile_n, problem.w_dtype, problem.w_format, problem.transpose_rhs),
+        # For mma.sync, the package's Triton passes `x`, and weights that are [K, N], through one more buffer.
+        copies = uses_mma_sync(self.device) and uses_package(config)
+        for rows, dtype, format, is_k_major, is_copied in (
+            (config.tile_m, problem.x_dtype, problem.x_format, True, copies),
+            (
+                config.tile_n,
+                problem.w_dtype,
+                problem.w_format,
+                problem.transpose_rhs,
+                copies and not problem.transpose_rhs,
+            ),
         ):
             row_bytes = config.tile_k * dtype.itemsize
             if format is not None:
@@ -157,7 +165,7 @@ class Plan:
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
             is_decoded = dtype.itemsize != self.dtype.itemsize or (format and not fp8_meets_fp8(problem))
-            if (is_decoded or is_transposed) and not self.multiplies_mx_as_stored:
+            if (is_decoded or is_transposed or is_copied) and not self.multiplies_mx_as_stored:
                 total += rows * config.tile_k * self.dtype.itemsize
             elif self.widens_e2m1 and dtype == UINT8:
                 total += rows * config.tile_k
