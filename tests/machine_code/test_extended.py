@@ -3,6 +3,7 @@
 import functools
 import unittest
 
+import jax
 import jax.numpy as jnp
 import pytest
 from absl.testing import parameterized
@@ -67,20 +68,37 @@ def compile_residual(capability):
     return absent_gpu.compile_for(capability, product, shaped(8192, 128), shaped(128, 4096), shaped(8192, 4096))
 
 
+def compile_step(capability, recipe):
+    def step(x, w_in, w_out, weights, ids):
+        options = {"backend": "hopper" if capability == 90 else "blackwell", "recipe": recipe}
+        y, pull_back = jax.vjp(lambda *args: pg.moe(*args[:3], ids, args[3], **options), x, w_in, w_out, weights)
+        return pull_back(y)
+
+    experts = shaped(_EXPERTS, _HIDDEN, 2 * _WIDTH), shaped(_EXPERTS, _WIDTH, _HIDDEN)
+    routing = shaped(4 * _TOKENS, 8, dtype=F32), shaped(4 * _TOKENS, 8, dtype=jnp.int32)
+    return absent_gpu.compile_for(capability, step, shaped(4 * _TOKENS, _HIDDEN), *experts, *routing)
+
+
 @pytest.mark.exhaustive(off_device=True)
 @unittest.skipIf(ON_GPU or not absent_gpu.CAN_COMPILE, "needs the `compile` dependency group, and no GPU")
 class MachineCodeTest(parameterized.TestCase):
     @parameterized.named_parameters((f"_{sm}_{name}", sm, name) for sm in (90, 100) for name in _PRODUCTS)
-    def test_loops_do_not_spill_and_nothing_is_copied(self, capability, name):
+    def test_no_spills_and_no_copies(self, capability, name):
         compiled = absent_gpu.process_for(capability).submit(compile_product, capability, name).result()
         self.assertEqual(compiled.launches.count("custom-call"), 1)
         self.assertIn("UTMASTG", compiled.sass)
-        # With the largest tile, an epilogue may put a few registers aside until it has finished its first fragments.
-        self.assertLessEqual(compiled.spilled_bytes, 512 if name in ("backward", "first_fp8") else 0)
-        self.assertNotRegex(compiled.sass.rpartition("MMA")[0], r"STL|LDL")
+        self.assertEqual(compiled.spilled_bytes, 0)
         self.assertNotIn("serialized", compiled.report)
         # There is room for the terms of the row sums, and on Blackwell for the transposed scales of x.
         self.assertLess(compiled.temporary_bytes, 6 * 2**20)
+
+    @parameterized.product(capability=(90, 100), recipe=(None, "fp8"))
+    def test_whole_step(self, capability, recipe):
+        compiled = absent_gpu.process_for(capability).submit(compile_step, capability, recipe).result()
+        self.assertIn("LDGSTS", compiled.sass)
+        self.assertEqual(compiled.spilled_bytes, 0)
+        if capability == 90:  # If ptxas takes the loop over tiles for divergent, it moves each wgmma's descriptors.
+            self.assertLess(max(kernel.count("R2UR") for kernel in compiled.sass.split(".text.")), 100)
 
     @parameterized.parameters(90, 100)
     def test_only_tma_reads_a_residual(self, capability):

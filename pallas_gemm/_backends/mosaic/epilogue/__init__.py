@@ -140,9 +140,10 @@ class TileEpilogue:
                 (held[at] if at in held else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
             ]
-            for store in self.stores:
-                [program] = store.output.programs
-                store.write(pointwise.evaluate(program, inputs), self._window(strip, top), position + number)
+            # All come before any store, since what they share would take more registers than their results.
+            results = [pointwise.evaluate(store.output.programs[0], inputs) for store in self.stores]
+            for store, result in zip(self.stores, results, strict=True):
+                store.write(result, self._window(strip, top), position + number)
 
         def write_rows(top: int) -> None:
             for strip in range(self.strips):

@@ -104,6 +104,8 @@ class RowReduction:
             for row, (value, *_others) in self._by_row(reduced).items():
                 is_wanted = (column < 1) & (own_row + row < Int.of(rows))
                 ptx.st_global(ptx.global_address(out, first + row * strides[row_axis]), value, is_wanted)
+            # ptxas may make the last store a branch. If a tile ended there, no loop would keep its uniform registers.
+            ptx.bar_warp_sync()
 
         native(emit, reduced, out, [*map(jnp.int32, start)], jnp.int32(rows), writes=[out])
 

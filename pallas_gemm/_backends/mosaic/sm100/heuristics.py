@@ -61,7 +61,8 @@ def candidate_configs(problem: Problem, device: Device) -> list[BlackwellConfig]
         shapes += [(pair, True, height, lines * count) for count in mma_tiles for height in heights]
         shapes += [(pair, False, lines, width) for width in (256, 128)]
     widths: tuple[int, ...] = (32, 16)
-    if problem.results and problem.operand_kinds:  # Fragments of 16 rows leave registers and memory for all of those.
+    if any(problem.operand_kinds or result.format for result in problem.results):
+        # Fragments of 16 rows leave registers and memory for so long an epilogue.
         shapes, widths = [shape for shape in shapes if shape[1]], (16,)
     configs = (
         BlackwellConfig(

@@ -51,9 +51,9 @@ def _fitted(problem: Problem, shape: HopperConfig, lower_too: bool = False) -> l
     tallest = min(shape.tile_m, round_up(max(problem.m, 1), 16))
     if problem.operand_kinds:  # They need registers beside the accumulators.
         tallest = min(tallest, 320 // kind(problem, shape).mma_tiles // 16 * 16)
-    if kind.has_whole_fragments and any(result.is_summed for result in problem.results):
-        # A backward epilogue holds several fragments at once, and these are twice as large as others.
-        tallest = min(tallest, 192 // kind(problem, shape).mma_tiles // kind.row_multiple * kind.row_multiple)
+    if any(result.is_summed for result in problem.results):  # A backward epilogue holds several fragments at once.
+        rows_in_all = 192 if kind.has_whole_fragments else 256  # Whole fragments are twice as large as others.
+        tallest = min(tallest, rows_in_all // kind(problem, shape).mma_tiles // kind.row_multiple * kind.row_multiple)
     if problem.groups is None:
         limits = range(tallest, 0, -16) if lower_too else [tallest]
         heights = dict.fromkeys(round_up(cost_model.height(problem, shape, limit), 16) for limit in limits)
