@@ -21,7 +21,8 @@ class QuantizeKernelTest(parameterized.TestCase):
     def test_one_clean_kernel(self, function, k, dtype):
         compiled = compile_for_h100(function, shaped(1, 4096, k, dtype=dtype))
         self.assertEqual(compiled.launches, ["custom-call"])
-        self.assertEqual((compiled.temporary_bytes, compiled.spilled_bytes), (0, 0))
+        self.assertLessEqual(compiled.temporary_bytes, 16)  # jax 0.11 counts as much as two pointers to the results.
+        self.assertEqual(compiled.spilled_bytes, 0)
 
 
 @also_emulated
