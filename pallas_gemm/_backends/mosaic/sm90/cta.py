@@ -95,7 +95,8 @@ class Cta:
 
         def staging(output: Output, out: Ref, buffers: Ref) -> Store:
             swizzle = min(buffers.shape[-1] * output.dtype.itemsize, tma.ROW_BYTES)
-            return kind(output, layout, out, buffers, consumer, swizzle, is_whole)
+            slides = output.dtype.itemsize > 1  # jax 0.11 crashes on a tensor map of float8 with an offset.
+            return kind(output, layout, out, buffers, consumer, swizzle, is_whole, slides)
 
         return plan.outputs.stores(self.outputs, self.scratch.outputs, layout, consumer, staging)
 
