@@ -72,6 +72,13 @@ def on_checkify(primitive: core.Primitive, check: Callable[..., None]) -> None:
     checkify.error_checks[primitive] = rule
 
 
+def expand_before_lowering(
+    primitive: core.Primitive, condition: Callable[..., bool], expansion: Callable[..., Any] | None = None
+) -> None:
+    """Where `condition(*avals, **params)` holds, and only there, `expansion(*operands, **params)` replaces it."""
+    vars(primitive).update(is_high=condition, to_lojax=expansion)
+
+
 def trace_unchecked(function: Callable[..., Any], avals: Sequence[Any]) -> None:
     """Traces `function` as it would be lowered: with no regard for varying axes."""
     with config._check_vma(False):

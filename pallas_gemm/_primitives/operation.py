@@ -111,6 +111,7 @@ def define(name: str, jvp: Rule | None = None, transpose: Rule | None = None) ->
         return results, [0] * len(results)
 
     primitive.def_impl(eager)
+    jax_tracing.expand_before_lowering(primitive, _has_unreduced_result, _expanded)
     primitive.def_abstract_eval(result_types)
     batching.primitive_batchers[primitive] = batch
     jax_tracing.on_checkify(primitive, lambda *leaves, operation, tree: operation.check(tree.unflatten(leaves)))
@@ -163,6 +164,15 @@ def _on_explicit_shards(operation: Operation, tree: Any, launch: Launcher, *leav
             axis_names=set(split.mesh.explicit_axes),
             check_vma=False,
         )(*(array_types.resharded(leaf, split.mesh, spec.partitions) for leaf, spec in zip(leaves, specs, strict=True)))
+
+
+def _has_unreduced_result(*avals: Any, operation: Operation, tree: Any) -> bool:
+    return bool(array_types.mesh_of(avals).explicit_axes and _explicit_split(avals, operation, tree)[1].unreduced)
+
+
+def _expanded(*leaves: jax.Array, operation: Operation, tree: Any) -> list[jax.Array]:
+    """From 0.12.1 on, JAX takes unreduced arrays apart early, and must see the `shard_map` that makes one."""
+    return _on_explicit_shards(operation.for_running(), tree, _launch, *leaves)
 
 
 def _lower(platform: str, ctx: Any, *values: Any, operation: Operation, tree: Any) -> Any:

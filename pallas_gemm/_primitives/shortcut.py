@@ -120,8 +120,7 @@ def _as_dot(*avals: Any, general: core.ClosedJaxpr, shortcut: Shortcut, tree: An
 def _define(name: str, transpose: Callable[..., list[Any]]) -> core.Primitive:
     primitive = core.Primitive(name)
     primitive.multiple_results = True
-    # Or JAX asks for a rule to expand what `general` holds.
-    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+    jax_tracing.expand_before_lowering(primitive, lambda *_, **__: False)  # Whatever `general` holds.
     primitive.def_impl(_generally)
     primitive.def_abstract_eval(lambda *_, general, **__: general.out_avals)
     ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = _jvp, transpose
