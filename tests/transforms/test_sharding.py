@@ -14,6 +14,7 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import pallas_gemm as pg
+from tests import moe_oracle
 from tests.eight_devices import AXIS_TYPES, HAS_DEVICES, MOVES, mesh_of, placed, run
 from tests.harness import BF16, F32
 from tests.quantized_oracle import random_qarray
@@ -210,6 +211,22 @@ class ReducedTest(parameterized.TestCase):
     @pytest.mark.exhaustive
     def test_some_cases(self, *case):
         self.check(*case)
+
+    @parameterized.parameters(False, True)
+    @pytest.mark.exhaustive
+    def test_moe(self, in_shard_map):
+        args = moe_oracle.inputs(lead=(16,))
+        mesh, specs = mesh_of("explicit"), (P("a"), P(reduced={"a"}), P(reduced={"a"}), P("a"), P("a"))
+        ours = jax.shard_map(pg.moe, in_specs=specs, out_specs=P("a")) if in_shard_map else pg.moe
+
+        def gradients(block, *args):
+            return jax.grad(lambda *args: (block(*args) ** 2).sum(), (1, 2))(*args)
+
+        with jax.set_mesh(mesh):
+            actual = jax.jit(gradients, static_argnums=0)(ours, *placed(mesh, args, specs))
+            self.assertEqual([jax.typeof(each).sharding.spec.unreduced for each in actual], [{"a"}] * 2)
+            actual = jax.reshard(actual, P())
+        moe_oracle.assert_near(actual, gradients(moe_oracle.densely, *args), 1e-4)
 
     def test_refused_beside_automatic_axes(self):
         with self.assertRaisesRegex(ValueError, "expected no reduced axes on a mesh with automatic ones"):
