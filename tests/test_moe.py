@@ -157,7 +157,7 @@ class TransformationTest(MoeTestCase):
         args = inputs(lead=(3, 5))
         args[3][args[3] == 1] = 0
         biases = {"bias_in": args[1][:, 0], "bias_out": args[2][:, 0]}
-        expected = gradients(densely, args, **biases)
+        expected = jax.device_get(gradients(densely, args, **biases))
         args[4][args[3] < 0] = np.nan
         actual = gradients(pg.moe, args, **biases)
         assert_near(actual, expected)

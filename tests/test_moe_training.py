@@ -92,7 +92,7 @@ class GradientTest(MoeTestCase):
     def test_a_nan_stays_with_its_token_and_its_experts(self):
         args = inputs()
         args[3][0] = 0
-        expected = jax.jit(functools.partial(pulled_back, densely))(args)[1]
+        expected = jax.device_get(jax.jit(functools.partial(pulled_back, densely))(args)[1])
         args[0][0] = np.nan
         dx, dw_in, dw_out, dweights, _ = jax.jit(functools.partial(pulled_back, pg.moe))(args)[1]
         self.assertTrue(all(np.isnan(each[0]).all() for each in (dx, dw_in, dw_out, dweights)))
