@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, cast
 
 from pallas_gemm._backends import Backend, SlotsBackend, UnsupportedError
@@ -132,6 +132,12 @@ def choose_extended(
 
 def load_slots_backend() -> SlotsBackend:
     return cast(SlotsBackend, importlib.import_module("pallas_gemm._backends.mosaic.skinny.slots.backend"))
+
+
+def why_sort(products: Sequence[Slots], device: Device) -> str | None:
+    """Why these products need their rows sorted. Asking the backend imports Mosaic, so a change in JAX comes first."""
+    set_aside = device.capability >= 90 and jax_changes.why_set_aside("skinny", device)
+    return set_aside or load_slots_backend().why_sort(products, device)
 
 
 def choose_for_slots(slots: Slots, device: Device) -> Choice:

@@ -14,7 +14,6 @@ from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import operand_kind
 from pallas_gemm._core import Arrays, Device, Problem, Slots
 from pallas_gemm._core.device import current_device
-from pallas_gemm._dispatch import jax_changes
 from pallas_gemm._epilogue import PerExpert
 from pallas_gemm._formats import Format, qarray
 from pallas_gemm._moe.arguments import Layer, parts
@@ -103,8 +102,7 @@ def by_slot_or(
         return Slots(problem, math.prod(ids.shape[:-1]), format, adds)
 
     first, second = product(layers[0], x.dtype, adds=False), product(layers[1], out_dtype, adds=True)
-    is_set_aside = device.capability >= 90 and jax_changes.why_set_aside("skinny", device)
-    if is_set_aside or _dispatch.load_slots_backend().why_sort((first, second), device):
+    if _dispatch.why_sort((first, second), device):
         return sorted_block()
     operands: tuple[Any, ...] = ()
     if activation is not None:

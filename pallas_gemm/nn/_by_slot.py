@@ -62,6 +62,6 @@ def by_slot_or(
         operand_kinds=tuple(map(operand_kind, scaled.operands)),
     )
     slots = Slots(problem, tokens=len(x), x_rounding=None, adds=False)
-    if _dispatch.load_slots_backend().why_sort([slots], device):
+    if _dispatch.why_sort([slots], device):
         return grouped()
     return take_shortcut(_Shrink(slots, device), (x, a, ids, *jax.tree.leaves(scaled)), grouped)
