@@ -1,9 +1,6 @@
 """How a weight gradient's way is chosen: by rule, by a `GradientConfig`, and by tuning."""
 
 import json
-import os
-import pathlib
-import tempfile
 from unittest import mock
 
 import jax
@@ -22,6 +19,7 @@ from pallas_gemm.configs import BlackwellConfig, GradientConfig, HopperConfig, S
 from tests import oracle
 from tests.harness import BF16, shaped
 from tests.test_cli import run
+from tests.test_tuning import CacheTestCase
 
 
 def described(experts, m, p, q, groups=None, recipe=None):
@@ -123,15 +121,7 @@ class ConfigTest(parameterized.TestCase):
             GradientConfig(**field)
 
 
-class TuningTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.file = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory())) / "tuning.json"
-        self.enterContext(mock.patch.dict(os.environ, PALLAS_GEMM_TUNING_FILE=str(self.file)))
-        self.enterContext(jax.default_device("cpu"))
-        self.enterContext(mock.patch.object(_timing, "on_gpu", lambda: False))
-        self.addCleanup(jax.clear_caches)
-
+class TuningTest(CacheTestCase):
     def store(self, *entries, device="cpu cpu cores=1"):
         key = "gradient=True m=64 p=32 q=16 experts=4 groups=4 factors=bfloat16 out=bfloat16"
         self.file.write_text(json.dumps({"version": 1, "devices": {device: {key: list(entries)}}}))

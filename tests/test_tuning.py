@@ -41,7 +41,9 @@ def tallest_is_fastest(calls):
     return {config: 1000 / config.tile_m if config.backend == "xla" else 1e6 for config in calls}
 
 
-class TuningTest(parameterized.TestCase):
+class CacheTestCase(parameterized.TestCase):
+    """It tunes on the CPU, into a file of its own."""
+
     def setUp(self):
         super().setUp()
         self.file = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory())) / "tuning.json"
@@ -49,6 +51,11 @@ class TuningTest(parameterized.TestCase):
         self.enterContext(jax.default_device("cpu"))
         self.enterContext(mock.patch.object(_timing, "on_gpu", lambda: False))
         self.addCleanup(jax.clear_caches)
+
+
+class TuningTest(CacheTestCase):
+    def setUp(self):
+        super().setUp()
         self.default = chosen().config
 
     def with_candidates(self, *heights):
