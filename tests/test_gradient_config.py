@@ -91,16 +91,10 @@ class ConfigTest(parameterized.TestCase):
         with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64(True):
             self.assertEqual(jax.jit(jax.vmap(jax.grad(total))).lower(*args).out_info.dtype, BF16)
 
-    @parameterized.parameters(
-        ("sm_90", {}, "in fp8, multiplied as float16"),
-        ("sm_90", {"config": GradientConfig(splits=2)}, "in fp8, multiplied as float16"),
-        ("sm_90", {"backend": "hopper"}, "in fp8"),
-        ("sm_90", {"config": GradientConfig(kernel=HopperConfig(tile_m=64))}, "in fp8"),
-        ("sm_100", {}, "in fp8"),
-    )
-    def test_hopper_multiplies_in_fp8_only_when_named(self, arch, options, way):
+    @parameterized.parameters(("sm_90", "in fp8"), ("sm_100", "in fp8"), ("gfx942", "in fp8, multiplied as float16"))
+    def test_recipe_multiplies_in_fp8_where_there_is_a_kernel(self, arch, way):
         with pg.testing.simulate(arch):
-            self.assertEndsWith(explained(recipe="fp8", **options)[-1].product, way)
+            self.assertEndsWith(explained(recipe="fp8")[-1].product, way)
 
     @parameterized.parameters(
         ("sm_90", HopperConfig(tile_m=80), "tile_m: got 80, expected a multiple of 64"),

@@ -20,14 +20,13 @@ _LARGEST_EXPERT = 3  # It is taken to have so many times the mean rows.
 _FEWEST_ROWS = 512  # With fewer in a share, storing its sums takes the time.
 
 
-def _seen_by(backend: str, problem: WeightGradient, device: Device, is_named: bool) -> WeightGradient:
+def _seen_by(backend: str, problem: WeightGradient, device: Device) -> WeightGradient:
     """Without an FP8 kernel, a backend multiplies the values that the recipe has rounded the factors to."""
     if problem.recipe is None:
         return problem
     if backend == "xla":
         return problem.decoded(np.dtype(jnp.float32))
-    may_try = is_named or backend not in NAMED_ONLY
-    if may_try and load_backend(backend).why_no_weight_gradient(problem.quantized, device) is None:
+    if load_backend(backend).why_no_weight_gradient(problem.quantized, device) is None:
         return problem.quantized
     return problem.decoded(np.dtype(jnp.float16))
 
@@ -36,7 +35,7 @@ def _unable_backends(problem: WeightGradient, device: Device) -> dict[str, str]:
     def why_not(name: str) -> str | None:
         if not hasattr(load_backend(name), "weight_gradient"):
             return "it has no kernel for the gradient of the weights"
-        return load_backend(name).why_no_weight_gradient(_seen_by(name, problem, device, False), device)
+        return load_backend(name).why_no_weight_gradient(_seen_by(name, problem, device), device)
 
     return {name: reason for name in BACKENDS if (reason := why_not(name)) is not None}
 
@@ -70,8 +69,8 @@ def _default_splits(problem: WeightGradient, backend: str, device: Device) -> in
     return _filling_splits(problem, device) if is_wanted else 1
 
 
-def _plan(problem: WeightGradient, device: Device, backend: str, config: GradientConfig, is_named: bool) -> Plan:
-    seen, splits = _seen_by(backend, problem, device, is_named), config.splits
+def _plan(problem: WeightGradient, device: Device, backend: str, config: GradientConfig) -> Plan:
+    seen, splits = _seen_by(backend, problem, device), config.splits
     if splits is None:
         splits = _default_splits(problem, backend, device)
         splits = 1 if load_backend(backend).why_no_weight_gradient(seen.split(splits), device) else splits
@@ -101,7 +100,7 @@ def _untuned(
         if not (reason := why_set_aside(backend, device)):
             break
         rejected[backend] = reason
-    chosen = _plan(problem, device, backend, config, is_named=preferred is not None)
+    chosen = _plan(problem, device, backend, config)
     if fault := chosen.fault():
         raise ValueError(f"{fault}, for {problem}")
     return Choice(backend, shown, {name: rejected[name] for name in BACKENDS if name in rejected}), chosen
@@ -150,10 +149,10 @@ def candidate_configs(problem: WeightGradient, device: Device) -> dict[str, list
     unable, filling = _unable_backends(problem, device), _filling_splits(problem, device)
 
     def of_backend(name: str) -> list[GradientConfig]:
-        seen, kernels = _seen_by(name, problem, device, is_named=True), load_backend(name).gradient_configs
+        seen, kernels = _seen_by(name, problem, device), load_backend(name).gradient_configs
         counts = [1] if name == "xla" else dict.fromkeys([filling, 1, ceil_div(filling, 2), ceil_div(filling, 4)])
         by_count = [[GradientConfig(kernel=each, splits=n) for each in kernels(seen.split(n), device)] for n in counts]
         configs = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_count)))
-        return [config for config in configs if _plan(problem, device, name, config, is_named=True).fault() is None]
+        return [config for config in configs if _plan(problem, device, name, config).fault() is None]
 
     return {name: of_backend(name) for name in BACKENDS if name not in unable and not why_set_aside(name, device)}

@@ -53,9 +53,9 @@ class TileTest(ProductTest):
 class PatternTest(ProductTest):
     """One kernel meets many routings, some of them bad. Rows of no live group are NaN."""
 
-    def check(self, fields, splits, is_named=True):
+    def check(self, fields, splits):
         problem = dataclasses.replace(described(24, 72, experts=5, m=520, **fields), groups=9)
-        _, plan = choose(problem, current_device(), self.backend if is_named else None, GradientConfig(splits=splits))
+        _, plan = choose(problem, current_device(), self.backend, GradientConfig(splits=splits))
         run, rng = jax.jit(plan.run), self.rng
         for draw in range(200 if ON_GPU else 6):
             offsets = np.sort(rng.integers(-20, 560, 10)) + rng.integers(-9, 9, 10) * (draw % 2)
@@ -81,9 +81,6 @@ class HopperPatternTest(PatternTest):
     @parameterized.parameters(_PATTERN_CASES)
     def test_poisoned(self, fields, splits):
         self.check(fields, splits)
-
-    def test_default_for_the_recipe(self):
-        self.check({"recipe": "fp8"}, 1, is_named=False)
 
 
 @also_emulated
