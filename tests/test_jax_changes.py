@@ -2,16 +2,20 @@
 
 import functools
 import pathlib
+import sys
 import tomllib
 import unittest
 import warnings
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 from absl.testing import parameterized
+from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_gemm as pg
+from pallas_gemm import nn
 from pallas_gemm._compat import triton_launcher
 from pallas_gemm._dispatch import jax_changes
 from tests import absent_gpu
@@ -66,6 +70,24 @@ class ChangedJaxTest(parameterized.TestCase):
         self.assertEqual((entry.backend, len(warned)), ("xla", 1) if has_changed else ("hopper", 0))
         if has_changed:
             self.assertRegex(entry.rejected["hopper"], "TypeError.*unexpected keyword.*checked up to jax 0.1.0")
+
+    @unittest.skipUnless(absent_gpu.CAN_COMPILE, "needs the `compile` dependency group")
+    def test_adapters_at_decode_step_aside(self):
+        layer = nnx.eval_shape(lambda: nn.MultiLoRA(520, 8, 520, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+        def backends(rows):
+            entries = pg.explain(nn.MultiLoRA.__call__, layer, shaped(rows, 520), shaped(rows, dtype=jnp.int32))
+            return {entry.backend for entry in entries}
+
+        with jax.default_device(absent_gpu.devices(90, 1)[0]):
+            self.assertIn("skinny", backends(3))
+            jax_changes.why_broken.cache_clear()
+            with (
+                mock.patch.dict(sys.modules, {"pallas_gemm._backends.mosaic.skinny.kernel": None}),
+                mock.patch("pallas_gemm._backends.ffi.build", return_value="a build takes too long"),
+                self.assertWarnsRegex(RuntimeWarning, "without Mosaic GPU"),
+            ):
+                self.assertNotIn("skinny", backends(5))
 
     @unittest.skipUnless(HAS_PACKAGE, "needs the Triton package")
     def test_triton_stays_without_the_lowering_of_pallas(self):

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from pallas_gemm._epilogue import Gating
 from pallas_gemm._epilogue.program import IDENTITY, Program
-from pallas_gemm._formats import Format
+from pallas_gemm._formats import Format, qarray
 
 type OperandKind = Literal["array", "per_expert", "row", "column"]
 
@@ -168,6 +168,32 @@ class Slots(NamedTuple):
     tokens: int
     x_rounding: Format | None  # The plain `x` is first rounded to what this format holds.
     adds: bool  # A token's rows are weighted and added. If not, they share their row of `x`.
+
+    @classmethod
+    def of(
+        cls,
+        w: Sequence[Any],
+        transpose_rhs: bool,
+        ids_shape: tuple[int, ...],
+        x_rounding: Format | None = None,
+        adds: bool = False,
+        **fields: Any,
+    ) -> Self:
+        """`w` has one array or a (gate, up) pair, and the ids are `[..., top_k]`. `fields` complete the `Problem`."""
+        k, n = w[0].shape[1:][:: -1 if transpose_rhs else 1]
+        problem = Problem(
+            batch=math.prod(ids_shape),
+            m=1,
+            n=n * len(w),
+            k=k,
+            experts=len(w[0]),
+            w_dtype=qarray.values_of(w[0]).dtype,
+            w_format=qarray.format_of(w[0]),
+            w_has_zeros=getattr(w[0], "zeros", None) is not None,
+            transpose_rhs=transpose_rhs,
+            **fields,
+        )
+        return cls(problem, math.prod(ids_shape[:-1]), x_rounding, adds)
 
     @property
     def top_k(self) -> int:

@@ -1,7 +1,6 @@
 """The block for few tokens, in two launches: every slot is a product of one row, so nothing is sorted or copied."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +11,10 @@ from jax import lax
 from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import operand_kind
-from pallas_gemm._core import Arrays, Device, Problem, Slots
+from pallas_gemm._core import Arrays, Device, Slots
 from pallas_gemm._core.device import current_device
 from pallas_gemm._epilogue import PerExpert
-from pallas_gemm._formats import Format, qarray
+from pallas_gemm._formats import Format
 from pallas_gemm._moe.arguments import Layer, parts
 from pallas_gemm._primitives.operation import Launch
 from pallas_gemm._primitives.shortcut import take_shortcut
@@ -79,27 +78,9 @@ def by_slot_or(
     (x, ids, _), activation, device = tokens, layers[0].epilogue, current_device()
 
     def product(layer: Layer, out_dtype: np.dtype, adds: bool) -> Slots:
-        w, *up = parts(layer.w)
-        k, n = w.shape[1:][:: -1 if transpose_rhs else 1]
-        problem = Problem(
-            batch=ids.size,
-            m=1,
-            n=n * (1 + len(up)),
-            k=k,
-            experts=len(w),
-            groups=None,
-            x_dtype=x.dtype,
-            w_dtype=qarray.values_of(w).dtype,
-            w_format=qarray.format_of(w),
-            w_has_zeros=getattr(w, "zeros", None) is not None,
-            out_dtype=out_dtype,
-            precision=None,
-            transpose_rhs=transpose_rhs,
-            transpose_out=False,
-            has_bias=layer.bias is not None,
-            gating=layer.epilogue.gated if layer.epilogue else None,
-        )
-        return Slots(problem, math.prod(ids.shape[:-1]), format, adds)
+        gating = layer.epilogue.gated if layer.epilogue else None
+        fields = {"x_dtype": x.dtype, "out_dtype": out_dtype, "has_bias": layer.bias is not None, "gating": gating}
+        return Slots.of(parts(layer.w), transpose_rhs, ids.shape, format, adds, **fields)
 
     first, second = product(layers[0], x.dtype, adds=False), product(layers[1], out_dtype, adds=True)
     if _dispatch.why_sort((first, second), device):

@@ -12,7 +12,7 @@ from jax import lax
 from pallas_gemm import _dispatch
 from pallas_gemm._api import epilogues
 from pallas_gemm._api.call import operand_kind
-from pallas_gemm._core import Arrays, Device, Problem, Slots
+from pallas_gemm._core import Arrays, Device, Slots
 from pallas_gemm._core.device import current_device
 from pallas_gemm._epilogue import Epilogue
 from pallas_gemm._epilogue.program import Program
@@ -42,26 +42,12 @@ def by_slot_or(
     grouped: Callable[[], jax.Array], x: jax.Array, a: jax.Array, ids: jax.Array, scaled: Epilogue, transposed: bool
 ) -> jax.Array:
     """Row i of `x` times `a[ids[i]]`, through an epilogue whose one operand is the scales. `grouped` means the same."""
-    (k, n), device = a.shape[1:][:: -1 if transposed else 1], current_device()
-    program = epilogues.read(scaled, (len(x), n), may_reuse=False)[1]
+    program = epilogues.read(scaled, (len(x), a.shape[1 if transposed else 2]), may_reuse=False)[1]
     assert isinstance(program, Program)
-    problem = Problem(
-        batch=len(x),
-        m=1,
-        n=n,
-        k=k,
-        experts=len(a),
-        groups=None,
-        x_dtype=x.dtype,
-        w_dtype=a.dtype,
-        out_dtype=x.dtype,
-        precision=None,
-        transpose_rhs=transposed,
-        transpose_out=False,
-        program=program,
-        operand_kinds=tuple(map(operand_kind, scaled.operands)),
+    kinds, device = tuple(map(operand_kind, scaled.operands)), current_device()
+    slots = Slots.of(
+        [a], transposed, (len(x), 1), x_dtype=x.dtype, out_dtype=x.dtype, program=program, operand_kinds=kinds
     )
-    slots = Slots(problem, tokens=len(x), x_rounding=None, adds=False)
     if _dispatch.why_sort([slots], device):
         return grouped()
     return take_shortcut(_Shrink(slots, device), (x, a, ids, *jax.tree.leaves(scaled)), grouped)
