@@ -38,19 +38,25 @@ def explained(experts=4, m=64, n=16, k=32, **options):
 
 
 class SplitsTest(parameterized.TestCase):
-    @parameterized.parameters((5, False), (12, True))
+    @parameterized.parameters((5, False), (3, False), (7, False), (12, True))
     def test_every_row_keeps_its_owner_and_none_is_in_a_long_share(self, count, has_ids):
-        rng, rows, experts, splits = np.random.default_rng(0), 3000, 5, 7
+        rng, rows, experts, splits = np.random.default_rng(0), 3584, 5, 7
         cut = jax.jit(lambda groups: RowSplits.of(described(experts, rows, 1, 1, count), groups, splits))
+        total = jax.jit(RowSplits.total, static_argnums=2)
         for draw in range(40):
             offsets = np.sort(rng.integers(0, rows + 1, count + 1) ** (1 + draw % 3) // rows ** (draw % 3))
-            offsets = (offsets // 128 * 128 if draw % 4 == 0 else offsets).astype(np.int32)
+            offsets = (offsets // 896 * 896 if draw % 4 == 0 else offsets).astype(np.int32)
             ids = rng.integers(-1, experts, count, np.int32) if has_ids else None
-            groups, owners = jax.device_get(cut(pg.Groups(None, offsets, ids, None)))
-            owner = oracle.row_experts(rows, experts, offsets=offsets, ids=ids)
+            active = np.int32(draw % (count + 1)) if count == 7 else None
+            result = jax.device_get(cut(pg.Groups(None, offsets, ids, active)))
+            owner, groups = oracle.row_experts(rows, experts, offsets=offsets, ids=ids, active=active), result.groups
             part = oracle.row_experts(rows, experts + splits - 1, offsets=groups.offsets, ids=groups.expert_ids)
-            np.testing.assert_array_equal(np.concatenate([np.arange(experts), owners, [-1]])[part], owner)
-            self.assertLess(np.bincount(part[part >= 0], minlength=1).max(), (owner >= 0).sum() / splits + 128)
+            self.assertTrue((np.diff(groups.offsets, prepend=0, append=rows) >= 0).all())
+            rows_of_parts = np.equal.outer(np.arange(experts + splits - 1), part)[:, None].astype(np.float32)
+            np.testing.assert_array_equal(
+                total(result, rows_of_parts, np.float32)[:, 0], np.equal.outer(np.arange(experts), owner)
+            )
+            self.assertLess(rows_of_parts.sum(axis=-1).max(), (owner >= 0).sum() / splits + 128)
 
     @parameterized.parameters(
         ("sm_100", (8, 32768, 16, 4096), True),

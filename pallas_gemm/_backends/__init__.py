@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 
 from pallas_gemm._core import Arrays, Device, Groups, Problem, Slots, WeightGradient
 from pallas_gemm._core.factor_blocks import Blocks
+from pallas_gemm._core.row_splits import RowSplits
 from pallas_gemm._formats.qarray import QArray
 
 
@@ -54,6 +56,9 @@ class Backend(Protocol):
 
     def quantized_factor(self, blocks: Blocks, factor: Any, device: Device) -> QArray:
         """`blocks.quantized(factor)`, for a backend that takes factors in FP8."""
+
+    def total_of_parts(self, splits: RowSplits, parts: jax.Array, dtype: np.dtype, device: Device) -> jax.Array:
+        """`splits.total(parts, dtype)`, for a backend that has a faster way."""
 
     def weight_gradient(
         self, problem: WeightGradient, left: Any, right: Any, groups: Groups, device: Device, config: Any = None

@@ -46,7 +46,11 @@ class Plan:
         splits = RowSplits.of(self.seen, groups, self.splits) if self.splits > 1 else None
         inputs = self.seen.split(self.splits), left, right, splits.groups if splits else groups, self.device
         sums = self.backend.weight_gradient(*inputs, self.config)
-        return splits.total(sums).astype(self.seen.out_dtype) if splits else sums
+        if splits is None:
+            return sums
+        if hasattr(self.backend, "total_of_parts"):
+            return self.backend.total_of_parts(splits, sums, self.seen.out_dtype, self.device)
+        return splits.total(sums, self.seen.out_dtype)
 
 
 @dataclasses.dataclass(frozen=True)

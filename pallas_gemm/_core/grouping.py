@@ -44,6 +44,12 @@ class Groups:
         return groups
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SafeGroups(Groups):
+    """We made their offsets, which never fall or pass the rows. That spares `resolve` its launches."""
+
+
 def ids_as_int32(name: str, value: Any) -> Any:
     """Expert ids of any shape. One that int32 cannot hold stays out of range."""
     return _saturate(_integers(name, value, ndim=None))
@@ -163,7 +169,8 @@ def _raw_offsets(groups: Groups, rows: int) -> jax.Array:
 
 def resolve(groups: Groups, rows: int, experts: int) -> tuple[jax.Array, jax.Array]:
     """Safe offsets `[G + 1]`, and each group's expert or `SKIPPED` `[G]`, from int32 groups."""
-    offsets = jnp.clip(lax.cummax(_raw_offsets(groups, rows)), 0, rows)
+    offsets = _raw_offsets(groups, rows)
+    offsets = offsets if isinstance(groups, SafeGroups) else jnp.clip(lax.cummax(offsets), 0, rows)
     index = jnp.arange(group_count(groups), dtype=jnp.int32)
     ids = index if groups.expert_ids is None else groups.expert_ids
     live = (ids >= 0) & (ids < experts)

@@ -1,4 +1,4 @@
-"""The kernels that are not GEMMs: quantizing and routing."""
+"""The kernels that are not GEMMs: quantizing, routing and adding up."""
 
 from collections.abc import Callable
 

@@ -6,11 +6,13 @@ The rest of the folder is imported late, because it needs Pallas, which is slow 
 from typing import Any
 
 import jax
+import numpy as np
 
 from pallas_gemm._backends import operands
 from pallas_gemm._backends.mosaic import crossover
 from pallas_gemm._core import Arrays, Device, Groups, Problem, WeightGradient
 from pallas_gemm._core.factor_blocks import Blocks
+from pallas_gemm._core.row_splits import RowSplits
 from pallas_gemm._formats.qarray import QArray
 from pallas_gemm.configs import HopperConfig
 
@@ -81,6 +83,12 @@ def quantized_factor(blocks: Blocks, factor: Any, device: Device) -> QArray:
     from pallas_gemm._backends.mosaic.auxiliary import factor_kernel
 
     return factor_kernel.quantized(blocks, factor, device)
+
+
+def total_of_parts(splits: RowSplits, parts: jax.Array, dtype: np.dtype, device: Device) -> jax.Array:
+    from pallas_gemm._backends.mosaic.auxiliary import parts_kernel
+
+    return parts_kernel.total(splits, parts, dtype, device)
 
 
 def weight_gradient(
