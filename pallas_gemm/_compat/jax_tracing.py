@@ -1,7 +1,8 @@
 """The uses of JAX's private modules that tracing and lowering need. It imports no Pallas."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -77,6 +78,13 @@ def expand_before_lowering(
 ) -> None:
     """Where `condition(*avals, **params)` holds, and only there, `expansion(*operands, **params)` replaces it."""
     vars(primitive).update(is_high=condition, to_lojax=expansion)
+
+
+@contextlib.contextmanager
+def without_leak_checks() -> Iterator[None]:
+    """For lowering. Any Mosaic GPU kernel fails JAX's check, and the user's functions have already passed it."""
+    with jax.check_tracer_leaks(False):
+        yield
 
 
 def trace_unchecked(function: Callable[..., Any], avals: Sequence[Any]) -> None:

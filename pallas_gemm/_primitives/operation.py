@@ -149,6 +149,7 @@ def _run(operation: Operation, arrays: Any) -> list[jax.Array]:
     return jax.tree.leaves(operation.run(arrays, _launch))
 
 
+@jax_tracing.without_leak_checks()  # The partitioner calls it after lowering.
 def _run_shard(operation: Operation, tree: Any, launch: Launcher, split: Split, *shards: jax.Array) -> list[jax.Array]:
     return jax.tree.leaves(operation.run_shard(tree.unflatten(shards), split, launch))
 
@@ -175,6 +176,7 @@ def _expanded(*leaves: jax.Array, operation: Operation, tree: Any) -> list[jax.A
     return _on_explicit_shards(operation.for_running(), tree, _launch, *leaves)
 
 
+@jax_tracing.without_leak_checks()
 def _lower(platform: str, ctx: Any, *values: Any, operation: Operation, tree: Any) -> Any:
     operation = operation.for_running()
     if platform != operation.device.platform and not operation.device.simulated:

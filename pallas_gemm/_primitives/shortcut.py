@@ -102,6 +102,7 @@ def _run(shortcut: Shortcut, arrays: Any) -> list[jax.Array]:
     return jax.tree.leaves(shortcut.run(arrays))
 
 
+@jax_tracing.without_leak_checks()
 def _lower(platform: str, ctx: Any, *values: Any, general: Any, shortcut: Shortcut, tree: Any) -> Any:
     mesh, device = array_types.mesh_of(ctx.avals_in), shortcut.device
     if (platform != device.platform and not device.simulated) or jax_tracing.has_automatic_axes(ctx, mesh):

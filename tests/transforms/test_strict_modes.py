@@ -2,6 +2,7 @@
 
 import pathlib
 import tempfile
+import unittest
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from safetensors.numpy import save_file
 import pallas_gemm as pg
 from pallas_gemm import nn
 from pallas_gemm._formats import FORMATS
+from tests import absent_gpu
 from tests.harness import BF16, F16, F32, device_for
 from tests.transform_cases import CASES, loss
 
@@ -95,6 +97,16 @@ class StrictModesTest(parameterized.TestCase):
     def test_a_kernel(self, backend):
         with device_for(backend):
             lower(lambda x: pg.matmul(x, W_IN[0], bias=BIAS[0], epilogue=pg.swiglu(), backend=backend), X)
+
+    @unittest.skipUnless(absent_gpu.CAN_COMPILE, "needs the `compile` dependency group")
+    @parameterized.parameters(1, 128)
+    def test_kernels_as_a_gpu_gets_them(self, tokens):
+        [gpu] = absent_gpu.devices(90, 1)
+        arrays = np.ones((tokens, 128), BF16), W_IN, W_OUT, np.zeros((tokens, 1), np.int32), np.ones((tokens, 1), F32)
+        on_gpu = jax.sharding.SingleDeviceSharding(gpu)
+        with jax.default_device(gpu):
+            lowered = lower(pg.moe, *(jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_gpu) for a in arrays))
+        self.assertIn("@mosaic_gpu", lowered.as_text())
 
     def test_eager_calls(self):
         self.assertEqual(pg.moe(X, W_IN, W_OUT, IDS, WEIGHTS).dtype, BF16)
