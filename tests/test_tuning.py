@@ -177,8 +177,12 @@ class TuningTest(CacheTestCase):
         tuning_cache.store(dataclasses.replace(launch.problem, m=m), current_device(), {XlaConfig(tile_m=m): 1.0})
 
     def test_writers_lose_no_entry(self):
+        def store(m):
+            with jax.default_device("cpu"):  # A thread does not inherit it.
+                self.store(m)
+
         with concurrent.futures.ThreadPoolExecutor(8) as threads:
-            list(threads.map(self.store, range(1, 25)))
+            list(threads.map(store, range(1, 25)))
         self.assertEqual(len(tuning_cache.read(current_device())[1]), 24)
 
     def test_failed_write_keeps_the_old_file(self):

@@ -225,19 +225,26 @@ class OnGpuTest(ProductTest):
         self.assert_close(result, oracle.grouped(x, last, [1] * 23 + [0] * 17))
 
     def test_replayed_from_a_cuda_graph(self):
+        """An old jax shows the graph only in its profile, and a new one only in its dump."""
+        is_old = jax.__version_info__ < (0, 12, 1)
+
         def twice(x, w, wide_w, sizes):
             return self.grouped_matmul(self.grouped_matmul(x, w, sizes, out_dtype=F32), wide_w, sizes)
 
+        folder = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()))
         options = {"xla_gpu_enable_command_buffer": "CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
-        product, w = jax.jit(twice, compiler_options=options), self.random(2, 8, 8)
-        with tempfile.TemporaryDirectory() as folder:
-            with jax.profiler.trace(folder):
-                for sizes in ([9, 31], [40, 0], [3, 4], [20, 20]):
-                    x, owner = self.random(40, 8), oracle.row_experts(40, 2, sizes=sizes)
-                    expected = oracle.grouped(oracle.grouped(x, w, owner), w, owner)
-                    self.assert_close(product(x, w, w.astype(F32), np.int32(sizes)), expected)
-            [path] = pathlib.Path(folder).glob("**/*.xplane.pb")
-            planes = jax.profiler.ProfileData.from_file(str(path)).planes
+        product, w = jax.jit(twice, compiler_options=options | {"xla_dump_to": str(folder)}), self.random(2, 8, 8)
+        with jax.profiler.trace(folder) if is_old else contextlib.nullcontext():
+            for sizes in ([9, 31], [40, 0], [3, 4], [20, 20]):
+                x, owner = self.random(40, 8), oracle.row_experts(40, 2, sizes=sizes)
+                expected = oracle.grouped(oracle.grouped(x, w, owner), w, owner)
+                self.assert_close(product(x, w, w.astype(F32), np.int32(sizes)), expected)
+        if not is_old:
+            [thunks] = folder.glob("*twice.thunk_sequence_after_thunk_passes.txt")
+            self.assertRegex(thunks.read_text(), r"kCommandBuffer.*(\n +.*kCustomCall.*){2}")
+            return
+        [path] = folder.glob("**/*.xplane.pb")
+        planes = jax.profiler.ProfileData.from_file(str(path)).planes
         events = [event for plane in planes for line in plane.lines for event in line.events]
         for kernel in ("tile_kernel", "strip_kernel"):
             self.assertTrue(any(dict(event.stats).get("cuda_graph_id") for event in events if kernel in event.name))

@@ -236,7 +236,8 @@ class DerivativesTest(parameterized.TestCase):
             self.skipTest("it runs the exported program on a CPU")
         case = CASES["interleaved"]
         arrays = case.arrays()
-        exported = jax.export.export(jax.jit(case.ours), platforms=platforms)(arrays)
+        triton = jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")  # It has exact float32 on a GPU.
+        exported = jax.export.export(jax.jit(case.ours), platforms=platforms, disabled_checks=[triton])(arrays)
         self.assert_same_gradient(exported.call, case.plain, arrays)
 
     def test_export_refuses_symbolic_shapes(self):

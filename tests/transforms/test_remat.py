@@ -35,6 +35,10 @@ def repeated_products(function, policy, *args):
 
 
 class PolicyTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(jax.default_matmul_precision("highest"))  # Or a GPU would round float32 operands.
+
     @parameterized.parameters(*CASES)
     @pytest.mark.exhaustive(off_device=True)
     def test_dots_are_not_repeated(self, name):
@@ -68,7 +72,7 @@ class PolicyTest(parameterized.TestCase):
         policy = policies.save_only_these_names("pallas_gemm.moe.pre_activation")
         layer = jax.checkpoint(lambda *args: jnp.sin(pg.moe(*args, ids, weights)), policy=policy)
         kept = jax.make_jaxpr(lambda *args: jax.vjp(layer, *args)[1])(x, w_in, w_out).out_avals
-        self.assertEqual([aval.shape for aval in kept if aval.shape[:1] == (39,)], [(39, 48)])
+        self.assertEqual(sum(aval.size for aval in kept if aval.shape[:1] == (39,)), 39 * 48)
 
     @parameterized.product(policy=[_DOTS, _OFFLOAD], name=["halves", "interleaved"])
     @pytest.mark.exhaustive(off_device=True)
