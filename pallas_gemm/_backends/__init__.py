@@ -67,7 +67,7 @@ class Backend(Protocol):
 
 
 class SlotsBackend(Protocol):
-    """It runs the two products of an MoE block, or the first alone, without sorting the tokens."""
+    """It runs the two products of an MoE block or of adapters, without sorting the tokens."""
 
     def why_sort(self, products: Sequence[Slots], device: Device) -> str | None:
         """Why it cannot run them, or why sorting is faster."""
@@ -83,6 +83,12 @@ class SlotsBackend(Protocol):
         weights: jax.Array | None,
         device: Device,
     ) -> jax.Array: ...
+
+    def why_not_low_rank(self, slots: Slots) -> str | None:
+        """What keeps a product with `[K, N]` weights from `run_low_rank`, if it needs no sort."""
+
+    def run_low_rank(self, slots: Slots, x: jax.Array, w: jax.Array, ids: jax.Array, base: Any) -> jax.Array:
+        """The second product of adapters, plus `base` unless that is None."""
 
 
 def is_multiple(value: object, step: int, most: int) -> bool:

@@ -13,7 +13,7 @@ from pallas_gemm._core import checks
 from pallas_gemm._moe import routing
 from pallas_gemm._moe.parts import map_over_parts
 from pallas_gemm._primitives import array_types
-from pallas_gemm.nn._by_slot import by_slot_or
+from pallas_gemm.nn import _by_slot
 
 
 class Factors(NamedTuple):
@@ -46,15 +46,18 @@ def unsorted(factors: Factors, x: jax.Array, ids: jax.Array, base: jax.Array | N
     # XLA would replace a constant vector of this kind with a launch that computes it, but leaves a matrix alone.
     groups = pg.Groups.from_offsets(lax.optimization_barrier(offsets[None]).ravel(), ids)
     shrink = functools.partial(factors.shrink, rows, groups)
-    if len(rows) == len(ids) and not isinstance(factors.a, pg.QArray):
-        shrunk = by_slot_or(shrink, rows, factors.a, ids, factors.scaling, factors.transposed)
-    else:
+    if isinstance(factors.a, pg.QArray):
         shrunk = shrink()
-    if base is None:
-        result = factors.expand(shrunk, groups)
     else:
+        shrunk = _by_slot.shrink_or(shrink, rows, factors.a, ids, factors.scaling, factors.transposed)
+    expand, dtype = functools.partial(factors.expand, shrunk, groups), x.dtype
+    if base is not None:
         base, dtype = base.reshape(len(rows), -1), checks.common_dtype(x.dtype, base.dtype)
-        result = factors.expand(shrunk, groups, epilogue=pg.Epilogue(_plus, base), fill=base, out_dtype=dtype)
+        expand = functools.partial(expand, epilogue=pg.Epilogue(_plus, base), fill=base, out_dtype=dtype)
+    if isinstance(factors.b, pg.QArray) or factors.transposed:
+        result = expand()
+    else:
+        result = _by_slot.expand_or(expand, shrunk, factors.b, ids, base, factors.splits, dtype)
     return result.reshape(*x.shape[:-1], -1)
 
 

@@ -1,12 +1,15 @@
-"""The first product of adapters at decode, on the kernel that `pg.moe` has for few tokens.
+"""The two products of adapters at decode, with each row as a product of its own.
 
-That product is narrow and its K is long. This kernel splits K, which a grouped one does not.
+The first is narrow and its K is long, so it takes the kernel that `pg.moe` has for few tokens, which splits K. The
+second's K is only the rank. In both, each id is for an equal run of rows, and `grouped` means the same.
 """
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from pallas_gemm import _dispatch
@@ -21,15 +24,17 @@ from pallas_gemm._primitives.shortcut import take_shortcut
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shrink:
+class _Product:
     slots: Slots
     device: Device
 
+    def as_dot(self, arrays: tuple[Any, ...]) -> None:
+        """No policy is asked, because a derivative takes the grouped product."""
+
+
+class _Shrink(_Product):
     def launches(self) -> list[Launch]:
         return [Launch(self.slots, _dispatch.choose_for_slots(self.slots, self.device))]
-
-    def as_dot(self, arrays: tuple[jax.Array, ...]) -> None:
-        """No policy is asked, because a derivative takes the grouped product."""
 
     def run(self, arrays: tuple[jax.Array, ...]) -> jax.Array:
         (x, a, ids, scales), [launch] = arrays, self.launches()
@@ -38,10 +43,18 @@ class _Shrink:
         return backend.run([self.slots], [operands], [launch.choice.config], ids, None, self.device)[:, 0]
 
 
-def by_slot_or(
+class _Expand(_Product):
+    def launches(self) -> list[Launch]:
+        return [Launch(self.slots, _dispatch.Choice("skinny", None, {}))]
+
+    def run(self, arrays: tuple[Any, ...]) -> jax.Array:
+        return _dispatch.load_slots_backend().run_low_rank(self.slots, *arrays)
+
+
+def shrink_or(
     grouped: Callable[[], jax.Array], x: jax.Array, a: jax.Array, ids: jax.Array, scaled: Epilogue, transposed: bool
 ) -> jax.Array:
-    """Row i of `x` times `a[ids[i]]`, through an epilogue whose one operand is the scales. `grouped` means the same."""
+    """Each row of `x` times its adapter, through an epilogue whose one operand is the scales."""
     program = epilogues.read(scaled, (len(x), a.shape[1 if transposed else 2]), may_reuse=False)[1]
     assert isinstance(program, Program)
     kinds, device = tuple(map(operand_kind, scaled.operands)), current_device()
@@ -51,3 +64,20 @@ def by_slot_or(
     if _dispatch.why_sort([slots], device):
         return grouped()
     return take_shortcut(_Shrink(slots, device), (x, a, ids, *jax.tree.leaves(scaled)), grouped)
+
+
+def expand_or(
+    grouped: Callable[[], jax.Array],
+    x: jax.Array,
+    b: jax.Array,
+    ids: jax.Array,
+    base: jax.Array | None,
+    splits: tuple[int, ...],
+    out_dtype: np.dtype,
+) -> jax.Array:
+    """Each plane of a row of `x` times its columns of a `[rank, N]` adapter, plus `base`."""
+    slots = Slots.of([b], False, (len(x), 1), x_dtype=x.dtype, out_dtype=out_dtype, plane_splits=splits)
+    device = current_device()
+    if _dispatch.why_sort([slots], device) or _dispatch.load_slots_backend().why_not_low_rank(slots):
+        return grouped()
+    return take_shortcut(_Expand(slots, device), (x, b, ids, base), grouped)

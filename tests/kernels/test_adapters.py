@@ -9,7 +9,7 @@ from flax import nnx
 
 import pallas_gemm as pg
 from pallas_gemm import nn
-from tests.harness import BF16, F32, ON_GPU, ProductTest
+from tests.harness import BF16, F16, F32, ON_GPU, ProductTest
 from tests.moe_oracle import assert_near
 from tests.oracle import wide
 
@@ -39,11 +39,24 @@ class AdaptersTest(ProductTest):
             return layer(x, ids)
 
         arguments = x, ids, a, b, scale, jnp.asarray(base)
-        self.assertEqual(pg.explain(serve, *arguments)[0].product.startswith("by slot"), len(lead) == 1)
+        self.assertEqual([entry.product[:7] for entry in pg.explain(serve, *arguments)], ["by slot"] * 2)
         result = self.by_kernels(2, serve, *arguments)
         self.assertEqual(result.dtype, base_dtype or BF16)
         assert_near(result, expected, 2.0**-7)
         np.testing.assert_array_equal(wide(result[[1, 4]]), expected[[1, 4]])
+
+    @parameterized.parameters(
+        (8, (1032, 8), F16, 2), (24, (16,), BF16, 2), (12, (8, 8), BF16, 1), (8, (12, 20), BF16, 1)
+    )
+    def test_other_sizes(self, rank, widths, dtype, by_slot):
+        x, ids = self.random(3, 2, 64, dtype=dtype), np.int32([1, -(2**31), 0])
+        options = {"param_dtype": dtype, "b_initializer": nnx.initializers.normal(0.25), "rngs": nnx.Rngs(0)}
+        layer, serve = nn.MultiLoRA(64, rank, widths, 2, **options), jax.jit(nn.MultiLoRA.__call__)
+        shrunk = np.split(wide(x) @ wide(layer.lora_a[...])[[1, 0, 0]], len(widths), -1)
+        rights = np.split(wide(layer.lora_b[...])[[1, 0, 0]], np.cumsum(widths)[:-1], -1)
+        expected = np.concatenate([*map(np.matmul, shrunk, rights)], -1) * (ids >= 0)[:, None, None]
+        self.assertEqual(sum("by slot" in each.product for each in pg.explain(serve, layer, x, ids)), by_slot)
+        assert_near(jax.device_get(serve(layer, x, ids)), expected, 2.0**-7)
 
     def test_a_gradient_leaves_out_rows_without_an_adapter(self):
         x, a, b = self.random(3, 64), self.random(2, 64, 16, scale=0.125), self.random(2, 16, 24, scale=0.25)

@@ -61,3 +61,15 @@ def run(
         return hidden
     weights = operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
     return kernels.second_product(*ready(1, hidden), ids, weights, device)
+
+
+def why_not_low_rank(slots: Slots) -> str | None:
+    from pallas_gemm._backends.mosaic.skinny.slots import low_rank
+
+    return low_rank.why_not(slots.problem)
+
+
+def run_low_rank(slots: Slots, x: jax.Array, w: jax.Array, ids: jax.Array, base: jax.Array | None) -> jax.Array:
+    from pallas_gemm._backends.mosaic.skinny.slots import low_rank
+
+    return low_rank.run(slots.problem, low_rank.Inputs(x, w, ids, base))
