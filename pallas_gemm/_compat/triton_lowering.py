@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import state
 from jax._src.lib.triton import dialect as tt
 from jax._src.pallas.triton import lowering
@@ -96,8 +97,9 @@ def store(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, va
     _native(emit, ref, corner, offsets, mask, values, result=None)
 
 
-def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
+def dot(left: jax.Array, right: jax.Array, total: jax.Array | None, *, tf32: bool) -> jax.Array:
     """`total + left @ right`. One call's FP8 terms may be summed with the tensor core's short accumulator."""
+    total = jnp.zeros((len(left), right.shape[1]), jnp.float32) if total is None else total
     precision = tt.InputPrecision.TF32 if tf32 else tt.InputPrecision.IEEE
     short_terms = left.shape[1] if left.dtype.itemsize == 1 else 0
 
@@ -120,6 +122,17 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
         return tt.extern_elementwise(values.type, [values], libname="", libpath="", symbol=symbol, pure=True)
 
     return _native(emit, values, result=values)
+
+
+def inline_ptx(text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+    """Runs `text` on any `pack` elements of the tiles at a time."""
+
+    def emit(_: Any, *values: ir.Value) -> ir.Value:
+        element = lowering._dtype_to_ir_type(result.dtype)
+        type = ir.RankedTensorType.get(result.shape, element) if result.shape else element
+        return tt.ElementwiseInlineAsmOp([type], text, constraints, True, pack, values).results[0]
+
+    return _native(emit, *tiles, result=result)
 
 
 def scan[T](combine: Callable[[T, T], T], values: T) -> T:

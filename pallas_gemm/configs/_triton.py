@@ -11,14 +11,14 @@ class TritonConfig(Config):
     Attributes:
       tile_m: Rows of `x` in a tile.
       tile_n: Columns of `w` in a tile, gate and up together.
-      tile_k: Terms in one step of the mainloop; at most 128 if FP8 meets FP8.
+      tile_k: Terms in one step of the mainloop; if FP8 meets FP8, 256 are two products that overlap.
       warps: Warps in a block: 1, 2, 4, 8 or 16. AMD's CDNA has 64 threads in each.
       stages: The depth of the mainloop's pipeline of loads.
       panel_m: Tiles are visited in panels this many tiles tall, so that operands stay in the L2 cache.
       swap_operands: Puts the weights on the left of the matrix instruction, where Hopper takes them from registers.
       split_k: Up to this many blocks share a tile's steps, and a second launch adds their sums in a fixed order.
       split_last_wave: Splits only the tiles that are left over when each multiprocessor has had equally many.
-      packed_decode: Decodes INT4 and INT8 in 16 bits, two at a time.
+      packed_decode: Decodes INT4 and INT8, and on NVIDIA MXFP4 and NVFP4, in 16 bits, two at a time.
       block_scaled: Leaves the scales of MXFP4 and MXFP8 to the GPU's own instructions. It needs the Triton package.
       triton_package: Compiles with the Triton package even on a jax that has Pallas's Triton lowering.
     """

@@ -1,5 +1,6 @@
 """The Triton kernel's split of K, its packed decoding and its block-scaled instructions."""
 
+import contextlib
 import dataclasses
 import functools
 from unittest import mock
@@ -21,7 +22,7 @@ from tests.contract.test_quantized import BLOCKWISE, QuantizedTest, numbers
 from tests.contract.test_triton import Printed
 from tests.harness import BF16, F16, F32, ON_GPU, ON_HOPPER
 from tests.machine_code.test_triton import grouped, operand
-from tests.triton_compiler import HAS_PACKAGE, chosen_for
+from tests.triton_compiler import HAS_PACKAGE, chosen_for, printed_for
 
 SMALL = functools.partial(TritonConfig, tile_m=16, tile_n=32, tile_k=32)
 MX = ("mxfp4", "mxfp8")
@@ -57,8 +58,32 @@ class SplitTest(QuantizedTest):
 
 
 @pytest.mark.exhaustive
+class TwoProductsTest(QuantizedTest):
+    """A step of FP8 with two blocks of K. The last step has one, which K ends inside."""
+
+    backend = "triton"
+
+    @parameterized.product(kinds=[BLOCKWISE, ("fp8_1xK",) * 2, ("fp8_1x128",) * 2], split_k=[1, 2])
+    def test_grouped(self, kinds, split_k):
+        x, w = self.operand(kinds[0], 150, 608), self.operand(kinds[1], 3, 136, 608)
+        config = TritonConfig(tile_m=64, tile_n=64, tile_k=256, stages=1 + ON_HOPPER, split_k=split_k)
+        self.check_grouped(x, w, [70, 0, 75], config=config)
+
+    @parameterized.parameters(128, 136)
+    def test_gate_and_up_have_their_own_scales(self, width):
+        x, w = self.operand(BLOCKWISE[0], 70, 1152), self.operand(BLOCKWISE[1], 2 * width, 1152)
+        config = TritonConfig(tile_m=64, tile_n=64, tile_k=256, stages=1 + ON_HOPPER)
+        result = self.matmul(
+            x, w, transpose_rhs=True, epilogue=pg.Epilogue(lambda gate, up: gate - up, gated="halves"), config=config
+        )
+        gate, up = np.split(numbers(x) @ numbers(w).T, 2, axis=1)
+        np.testing.assert_allclose(oracle.wide(result), gate - up, rtol=2.0**-7, atol=0.01 * gate.std())
+
+
+@pytest.mark.exhaustive
 class PackedTest(QuantizedTest):
     backend = "triton"
+    on_nvidia = staticmethod(functools.partial(pg.testing.simulate, "sm_80"))
 
     @parameterized.product(
         kind=["int4_1x32", "int4_1x128+zeros", "int4_1xK+zeros", "int8_1x128", "int8_1xK"],
@@ -70,6 +95,18 @@ class PackedTest(QuantizedTest):
         w = self.operand(kind, 40, 72 if "1xK" in kind else 128)
         w = dataclasses.replace(w, scales=w.scales.astype(scales))
         self.check_decoded_exactly(w, dtype, SMALL(tile_k=64, packed_decode=True))
+
+    @parameterized.product(kind=["mxfp4", "nvfp4"], shape=[(16, 64, False, 1), (64, 128, True, 2)])
+    def test_every_e2m1_weight_is_decoded_exactly(self, kind, shape):
+        """Each step has the scales that the step before fetched, also in a share that starts within K."""
+        tile_m, tile_k, swap_operands, split_k = shape
+        config = TritonConfig(
+            tile_m=tile_m, tile_k=tile_k, packed_decode=True, swap_operands=swap_operands, split_k=split_k
+        )
+        if ON_GPU and current_device().platform != "cuda":
+            self.skipTest("needs NVIDIA's instructions")
+        with contextlib.nullcontext() if ON_GPU else self.on_nvidia():
+            self.check_decoded_exactly(self.operand(kind, 40, 288), BF16, config)
 
     @parameterized.parameters(False, True)
     def test_both_operands(self, swap_operands):
@@ -112,7 +149,7 @@ class PrintedSplitTest(Printed, SplitTest):
 
 
 class PrintedPackedTest(Printed, PackedTest):
-    pass
+    on_nvidia = staticmethod(functools.partial(printed_for, "sm_80"))
 
 
 class PrintedBlockScaledTest(Printed, BlockScaledTest):
@@ -134,19 +171,18 @@ class ChoiceTest(parameterized.TestCase):
         ("gfx1250", ("bfloat16", "mxfp4"), 8, "block_scaled", True),
         ("sm_120", ("mxfp4", "mxfp4"), 4096, "block_scaled", True),
         ("sm_80", ("bfloat16", "int4_1x32"), 512, "packed_decode", True),
+        ("sm_90", ("bfloat16", "nvfp4"), 8, "packed_decode", True),
+        ("sm_90", BLOCKWISE, 4096, "tile_k", 256),
         ("gfx942", ("bfloat16", "bfloat16"), 8, "split_k", 8),
     )
-    def test_default_elsewhere_is_only_a_candidate_on_hopper(self, arch, kinds, m, field, value):
-        product = self.dense(kinds, m, 1024, 8192)
-        self.assertEqual(getattr(self.default_and_candidates(arch, *product)[0], field), value)
-        default, candidates = self.default_and_candidates("sm_90", *product)
-        self.assertEqual(getattr(default, field), getattr(TritonConfig(), field))
-        self.assertIn(value, [getattr(each, field) for each in candidates])
+    def test_default(self, arch, kinds, m, field, value):
+        default, _ = self.default_and_candidates(arch, *self.dense(kinds, m, 1024, 8192))
+        self.assertEqual(getattr(default, field), value)
 
-    def test_tune_is_offered_a_full_last_wave(self):
+    def test_the_last_wave_is_full(self):
         """There are 7 by 24 of the widest tiles. The 36 that are left over on 132 multiprocessors get 3 each."""
-        _, candidates = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 777, 6144, 4096))
-        self.assertIn((256, 3, True), [(each.tile_n, each.split_k, each.split_last_wave) for each in candidates[:16]])
+        default, _ = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 777, 6144, 4096))
+        self.assertEqual((default.tile_n, default.split_k, default.split_last_wave), (256, 3, True))
 
     def test_without_the_package_mx_is_decoded(self):
         product = grouped(("mxfp4", "mxfp4"), 64, 256, 256)
@@ -161,7 +197,7 @@ class ChoiceTest(parameterized.TestCase):
         ("gfx950", "bfloat16", {"split_k": 0}, "split_k: got 0, expected a positive integer"),
         ("gfx950", "bfloat16", {"split_k": 64}, "split_k: got 64, expected less.*1 GiB"),
         ("gfx950", "bfloat16", {"split_last_wave": True}, "split_last_wave: got True.*groups"),
-        ("gfx950", "mxfp4", {"packed_decode": True}, "packed_decode: got True.*no operand is INT4 or INT8"),
+        ("gfx950", "mxfp4", {"packed_decode": True}, "packed_decode: got True.*on NVIDIA e2m1"),
         ("gfx950", "nvfp4", {"block_scaled": True}, "block_scaled: got True.*must be MXFP4 or MXFP8"),
         ("gfx950", "mxfp4", {"block_scaled": True}, "tile_k: got 32, expected at least 128"),
         ("gfx942", "mxfp4", {"block_scaled": True}, "block_scaled: got True.*the device is gfx942"),

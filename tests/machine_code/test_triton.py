@@ -228,7 +228,7 @@ class PackageMachineCodeTest(MachineCodeTest):
         operands = shaped(m, k), shaped(k, n)
         with chosen_for(arch), mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
             pg.explain(functools.partial(pg.matmul, backend="triton", out_dtype=BF16), *operands)
-        *_, config = (each for each in triton.candidate_configs(choose.call_args.args[0], device) if each.split_k > 1)
+        config = next(each for each in triton.candidate_configs(choose.call_args.args[0], device) if each.split_k > 1)
         builds = compile_with_package(arch, functools.partial(pg.matmul, config=config), *operands)
         self.assertEqual([build.spills for build in builds], [0, 0])
         self.assertNotRegex(builds[0].assembly + builds[1].assembly, r"atomic|ATOM|\bRED")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm._backends.triton.launch import audit, native
-from pallas_gemm._core import Scalar
+from pallas_gemm._core import Device, Scalar
 from pallas_gemm._formats import Format, codec
 from pallas_gemm._formats.qarray import QArray
 
@@ -21,10 +21,11 @@ _LIBRARY_TWINS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
+def multiply_add(left: jax.Array, right: jax.Array, total: jax.Array | None = None, *, tf32: bool = False) -> jax.Array:
     if audit() is None:
         return native().dot(left, right, total, tf32=tf32)
-    return total + jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
+    product = jnp.matmul(left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
+    return product if total is None else total + product
 
 
 class Stored(NamedTuple):
@@ -46,13 +47,21 @@ def multiply_add_scaled(left: Stored, right: Stored, total: jax.Array) -> jax.Ar
             return values
         return codec.decode(QArray(values.view(format.values_dtype), scales, format.name), total.dtype)
 
-    return multiply_add(decoded(*left), decoded(*right).T, total, tf32=False)
+    return multiply_add(decoded(*left), decoded(*right).T, total)
 
 
 def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Array:
     if audit() is None:
         return native().fma(sums, jnp.broadcast_to(factors, sums.shape), total)
     return sums * factors + total
+
+
+def uniform(condition: Scalar, device: Device) -> Scalar:
+    """Shows Hopper's assembler that a warp's threads agree. Under any other condition it may wait for each wgmma."""
+    if device.arch != "sm_90" or device.simulated:
+        return condition
+    word = jnp.int32(condition)
+    return native().inline_ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", 1, word, result=word) != 0
 
 
 def library_function(name: str, values: jax.Array) -> jax.Array:

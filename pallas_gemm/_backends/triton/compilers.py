@@ -21,7 +21,7 @@ def has_pallas_lowering() -> bool:
 
 
 def uses_package(config: TritonConfig) -> bool:
-    """Pallas's lowering comes first, because only that way has run on a GPU."""
+    """Pallas's lowering comes first, because the default configs were timed with it."""
     return config.triton_package or config.block_scaled or not has_pallas_lowering()
 
 

@@ -24,7 +24,7 @@ class Decoder(NamedTuple):
     unit: float = 1
 
 
-def _interleaved(parts: Sequence[jax.Array]) -> jax.Array:
+def interleaved(parts: Sequence[jax.Array]) -> jax.Array:
     """`[rows, columns * len(parts)]`. Triton joins only two tiles at a time."""
 
     def joined(parts: Sequence[jax.Array]) -> jax.Array:
@@ -44,13 +44,13 @@ def as_fnuz(codes: jax.Array) -> jax.Array:
     is_nan = ((magnitudes + ones) >> 7) & ones
     signs_of_nonzeros = (magnitudes + sevens) & codes & signs
     codes = (magnitudes + is_nan) | signs_of_nonzeros
-    return lax.bitcast_convert_type(_interleaved([(codes >> 8 * byte).astype(jnp.uint8) for byte in range(size)]), FNUZ)
+    return lax.bitcast_convert_type(interleaved([(codes >> 8 * byte).astype(jnp.uint8) for byte in range(size)]), FNUZ)
 
 
 def e2m1_as_e4m3(words: jax.Array) -> jax.Array:
     """The e4m3 code of a 64th of each number."""
     codes = [((each & 0x07070707) << 2) | ((each & 0x08080808) << 4) for each in (words, words >> 4)]
-    return _interleaved([(each >> shift).astype(jnp.uint8) for shift in range(0, 32, 8) for each in codes])
+    return interleaved([(each >> shift).astype(jnp.uint8) for shift in range(0, 32, 8) for each in codes])
 
 
 def fp8_as_float16(codes: jax.Array, dtype: np.dtype, device: Device) -> jax.Array:
@@ -73,7 +73,7 @@ def _widen_e2m1(words: jax.Array, _: Device) -> jax.Array:
 
     pairs = list(map(pair, range(4)))
     halves = [(each >> shift).astype(jnp.uint16) for shift in (0, 16) for each in pairs]
-    return _interleaved([lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) for half in halves])
+    return interleaved([lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) for half in halves])
 
 
 def _widen_int8(codes: jax.Array, _: Device) -> jax.Array:
@@ -83,7 +83,7 @@ def _widen_int8(codes: jax.Array, _: Device) -> jax.Array:
 def _widen_int4(codes: jax.Array, _: Device) -> jax.Array:
     """The codes are bytes, or words of eight."""
     fields = [(codes.astype(jnp.uint32) >> shift) & 15 for shift in range(0, 8 * codes.dtype.itemsize, 4)]
-    return _interleaved([lax.bitcast_convert_type(field | _TWO_TO_THE_23, jnp.float32) for field in fields])
+    return interleaved([lax.bitcast_convert_type(field | _TWO_TO_THE_23, jnp.float32) for field in fields])
 
 
 DECODERS = {
@@ -105,7 +105,7 @@ def packed_integers(words: jax.Array, bits: int, dtype: np.dtype) -> tuple[jax.A
         twice = np.uint32(0x10001)
         pairs = [((words >> shift) & (mask * twice)) | (origin.view(np.uint16) * twice) for shift in range(0, 16, bits)]
         halves = [(each >> shift).astype(jnp.uint16) for shift in (0, 16) for each in pairs]
-        return _interleaved([lax.bitcast_convert_type(half, dtype) for half in halves])
+        return interleaved([lax.bitcast_convert_type(half, dtype) for half in halves])
 
     return (fields(0x7F) - fields(0x80), 0) if bits == 8 else (fields(0x0F), float(origin) + INT4_ZERO)
 

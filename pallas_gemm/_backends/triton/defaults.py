@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from pallas_gemm._backends.operands import FP8_TERMS, fp8_meets_fp8
 from pallas_gemm._backends.triton.chips import (
@@ -22,6 +22,7 @@ from pallas_gemm._backends.triton.plan import (
     why_not_packed,
 )
 from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div
+from pallas_gemm._formats.encodings import FP4
 from pallas_gemm.configs import TritonConfig
 
 _COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.
@@ -57,6 +58,27 @@ def _largest_config(problem: Problem, device: Device) -> TritonConfig:
     return dataclasses.replace(square, tile_n=256) if is_plain else dataclasses.replace(square, tile_m=256)
 
 
+class _LastWave(NamedTuple):
+    shares: int  # Of each of its tiles.
+    cost: float  # Of all the waves, where a whole one costs 1.
+
+
+def _last_wave(problem: Problem, device: Device, waves: float) -> _LastWave:
+    """For tiles that have a multiprocessor each. The second launch takes as long as the shortest share."""
+    whole, left_over = _LastWave(1, math.ceil(waves)), round(waves % 1 * device.cores)
+    if waves < 1 or not left_over or (shares := _shares_to_fill(problem, left_over, device.cores)) == 1:
+        return whole
+    split = _LastWave(shares, math.floor(waves) + 1 / shares + _FEWEST_TERMS / problem.k)
+    return min(whole, split, key=lambda each: each.cost)
+
+
+def _shares_to_fill(problem: Problem, tiles: int, blocks: int) -> int:
+    """The most shares of each tile that are at most `blocks`. Only the GPU knows how many tiles groups make."""
+    if problem.groups is not None:
+        return 1
+    return max(min(blocks // max(tiles, 1), problem.k // _FEWEST_TERMS, _MOST_SHARES), 1)
+
+
 def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int, int]:
     rows = problem.rows_per_group
     # Groups are uneven, so their tiles have room for more than the mean.
@@ -68,9 +90,10 @@ def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int,
         return row_tiles * ceil_div(problem.n, width) / device.cores
 
     if max(height, width) == 256:
-        half = min(height, 128), min(width, 128)
-        if _COST_OF_HALF * math.ceil(waves(*half)) < math.ceil(waves(height, width)):
-            height, width = half
+        half, whole = (min(height, 128), min(width, 128)), waves(height, width)
+        if _COST_OF_HALF * math.ceil(waves(*half)) >= _last_wave(problem, device, whole).cost:
+            return height, width
+        height, width = half
     while width > 32 and waves(height, width) < 0.75:
         width //= 2
     return height, width
@@ -81,15 +104,30 @@ def _block_scaled(problem: Problem, config: TritonConfig) -> TritonConfig:
     return dataclasses.replace(config, block_scaled=True, tile_k=tile_k)
 
 
+def _for_e2m1(config: TritonConfig, device: Device) -> TritonConfig:
+    """On NVIDIA the weights go from their bytes straight into the registers of the left operand."""
+    packed = dataclasses.replace(config, packed_decode=True, swap_operands=True, stages=3)
+    if config.tile_m <= 32:  # With fewer than four warps Hopper takes mma.sync too, which is faster here.
+        return dataclasses.replace(packed, tile_n=64, warps=2)
+    is_timed = device.arch == "sm_90" and config.tile_n >= 128
+    return dataclasses.replace(packed, tile_m=min(config.tile_m, 128), tile_n=128, warps=4) if is_timed else config
+
+
 def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> TritonConfig:
     """Takes the way of decoding whose mainloop has fewer instructions."""
     format, has_few_rows = problem.w_format, config.tile_m <= 32
     if format is None:
         return config
-    if has_scaled_instructions(device) and why_not_block_scaled(problem, device) is None:
-        # With bfloat16 rows only the conversion is an instruction, and only on AMD.
-        is_shorter = problem.x_format or (has_few_rows and device.platform == "rocm")
-        return _block_scaled(problem, config) if is_shorter else config
+    # With bfloat16 rows only the conversion is an instruction, and only on AMD.
+    has_instruction = problem.x_format or (has_few_rows and device.platform == "rocm")
+    if has_scaled_instructions(device) and has_instruction and why_not_block_scaled(problem, device) is None:
+        return _block_scaled(problem, config)
+    if format.encoding == FP4:
+        return (
+            _for_e2m1(config, device)
+            if problem.x_dtype.itemsize == 2 and not why_not_packed(problem, device)
+            else config
+        )
     has_pairs = computes_in_pairs(instruction_dtype(problem, device), device)
     if format.bits == 4:  # A few rows' sums can take the scales.
         is_shorter = has_pairs or (has_few_rows and (format.block_k or 0) >= config.tile_k)
@@ -98,12 +136,21 @@ def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> Tr
     return dataclasses.replace(config, packed_decode=is_shorter and why_not_packed(problem, device) is None)
 
 
-def _shares_to_fill(plan: Plan, tiles: int | None = None) -> int:
-    """The most shares of each tile that are still one wave. Only the GPU knows how many tiles groups make."""
-    if plan.problem.groups is not None:
-        return 1
-    fitting = plan.device.cores // max(tiles or plan.tiles, 1)
-    return max(min(fitting, plan.problem.k // _FEWEST_TERMS, _MOST_SHARES), 1)
+def _overlaps_products(problem: Problem, device: Device) -> bool:
+    """Only wgmma runs beside the scaling of earlier sums. A scale for each column too would spill registers."""
+    format = problem.w_format
+    has_few_scales = format is None or format.block_k is None or format.block_rows > 1
+    is_long = problem.k >= _FEWEST_TERMS and problem.k % 16 == 0 and problem.transpose_rhs and not problem.gating
+    return device.arch == "sm_90" and fp8_meets_fp8(problem) and has_few_scales and is_long
+
+
+def _with_splits(plan: Plan) -> TritonConfig:
+    problem, config, cores = plan.problem, plan.config, plan.device.cores
+    if plan.tiles > cores and max(config.tile_m, config.tile_n) == 256:
+        shares = _last_wave(problem, plan.device, plan.tiles / cores).shares
+        return dataclasses.replace(config, split_k=shares, split_last_wave=shares > 1)
+    blocks = 4 * cores if config.warps == 2 else cores
+    return dataclasses.replace(config, split_k=_shares_to_fill(problem, plan.tiles, blocks))
 
 
 def default_config(problem: Problem, device: Device) -> TritonConfig:
@@ -117,9 +164,9 @@ def default_config(problem: Problem, device: Device) -> TritonConfig:
         # With a stage less, two square tiles share a multiprocessor.
         stages = min(config.stages, 3 if tile_m == tile_n == 128 else 4)
         config = dataclasses.replace(config, warps=4, stages=stages)
-    if device.arch != "sm_90":  # Hopper's defaults have been timed, and only `tune` tries these there.
-        config = _with_decoding(problem, config, device)
-        config = dataclasses.replace(config, split_k=_shares_to_fill(Plan(problem, config, device)))
+    elif _overlaps_products(problem, device):
+        config = dataclasses.replace(config, tile_k=2 * FP8_TERMS, stages=3)
+    config = _with_splits(Plan(problem, _with_decoding(problem, config, device), device))
     if not Plan(problem, config, device).can_pipeline:
         config = dataclasses.replace(config, stages=1)
     while Plan(problem, config, device).pipeline_bytes > device.shared_bytes:
@@ -145,7 +192,7 @@ def _splits(plan: Plan, largest: TritonConfig) -> list[TritonConfig]:
     configs = [dataclasses.replace(config, split_k=count) for count in counts]
     widest = dataclasses.replace(config, tile_n=largest.tile_n, warps=largest.warps if config.tile_m > 64 else 4)
     for each in (dataclasses.replace(plan, config=tiled) for tiled in (config, widest)):
-        if (left_over := each.tiles % cores) and (count := _shares_to_fill(each, left_over)) > 1:
+        if (left_over := each.tiles % cores) and (count := _shares_to_fill(plan.problem, left_over, cores)) > 1:
             configs.append(dataclasses.replace(each.config, split_k=count, split_last_wave=each.tiles > cores))
     return configs
 

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.operands import FLOATS, as_float, gate_and_up_are_interleaved
 from pallas_gemm._backends.triton import mainloop, pointwise, split_k
+from pallas_gemm._backends.triton.arithmetic import uniform
 from pallas_gemm._backends.triton.chips import chiplets
 from pallas_gemm._backends.triton.launch import launch
 from pallas_gemm._backends.triton.memory import Run, load_side, store
@@ -24,7 +25,9 @@ def run(plan: Plan, arrays: Arrays) -> jax.Array:
     problem, schedule, split = plan.problem, plan.schedule(fills=arrays.fill is not None), plan.split
 
     def when_live(tile: Tile, work: Callable[[], None]) -> None:
-        return work() if arrays.groups is None else pl.when((tile.rows > 0) & (tile.expert != SKIPPED))(work)
+        if arrays.groups is None:
+            return work()
+        return pl.when(uniform((tile.rows > 0) & (tile.expert != SKIPPED), plan.device))(work)
 
     def sum_a_share(block: Scalar, refs: Arrays, shares: Ref) -> None:
         assert split is not None

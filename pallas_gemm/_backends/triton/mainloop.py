@@ -1,6 +1,7 @@
 """Sums a tile's products over K."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,37 +13,80 @@ from pallas_gemm._backends.triton.operands import Strip
 from pallas_gemm._backends.triton.plan import Plan
 from pallas_gemm._core import Scalar
 
+type _Sums = list[jax.Array]  # One for each strip of weights.
+type _Scales = list[jax.Array | None]
+
 
 def _factors(scales: tuple[jax.Array | None, ...]) -> list[jax.Array]:
     """Shapes the scales of a tile's rows and of its columns so that they broadcast."""
     return [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
 
 
-def sums(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar) -> list[jax.Array]:
-    """The sums of the steps from `first` to `end`, for each strip of weights, as the matrix instruction holds them."""
-    tf32 = bool(allows_tf32(plan.problem.precision))
+def _factor(plan: Plan, of_x: jax.Array | None, of_w: jax.Array | None) -> jax.Array | None:
+    factors = _factors(plan.ordered(of_x, of_w))
+    return math.prod(factors[1:], start=factors[0]) if factors else None
 
-    def add_step(step: Scalar, totals: list[jax.Array]) -> list[jax.Array]:
-        rows, row_scales = x.tile(step), x.sum_scales(step)
 
-        def add(w: Strip, total: jax.Array) -> jax.Array:
-            left, right = plan.ordered(rows, w.tile(step))
-            if not (factors := _factors(plan.ordered(row_scales, w.sum_scales(step)))):
-                return multiply_add(left, right.T, total, tf32=tf32)
-            sums = multiply_add(left, right.T, jnp.zeros_like(total), tf32=tf32)
-            return scale_add(sums, factors[0] * factors[1] if len(factors) == 2 else factors[0], total)
+def sums(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar) -> _Sums:
+    """The sums of the steps from `first` to `end`, as the matrix instruction holds them."""
+    zeros = [jnp.zeros(plan.ordered(x.size, w.size), jnp.float32) for w in weights]
+    loop = _two_products_a_step if plan.terms < plan.config.tile_k else _one_product_a_step
+    return loop(plan, x, weights, first, end, zeros) if plan.steps else zeros
 
-        return list(map(add, weights, totals))
 
-    def add_scaled_step(step: Scalar, totals: list[jax.Array]) -> list[jax.Array]:
-        rows = x.stored(step)
-        pairs = [plan.ordered(rows, w.stored(step)) for w in weights]
-        return [multiply_add_scaled(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
+def _one_product_a_step(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar, zeros: _Sums) -> _Sums:
+    tf32, strips = bool(allows_tf32(plan.problem.precision)), [x, *weights]
 
-    totals = [jnp.zeros(plan.ordered(x.size, w.size), jnp.float32) for w in weights]
-    if not plan.steps:
-        return totals
-    return lax.fori_loop(first, end, add_scaled_step if plan.config.block_scaled else add_step, totals)
+    def operand(strip: Strip, step: Scalar, scales: jax.Array | None) -> Any:
+        return strip.stored(step) if plan.config.block_scaled else (strip.tile(step, scales), strip.sum_scales(step))
+
+    def add(x: Any, w: Any, total: jax.Array) -> jax.Array:
+        if plan.config.block_scaled:
+            return multiply_add_scaled(*plan.ordered(x, w), total)
+        left, right = plan.ordered(x[0], w[0])
+        if (factor := _factor(plan, x[1], w[1])) is None:
+            return multiply_add(left, right.T, total, tf32=tf32)
+        return scale_add(multiply_add(left, right.T, tf32=tf32), factor, total)
+
+    def early(step: Scalar) -> _Scales:
+        return [strip.early_scales(jnp.minimum(step, plan.steps - 1)) for strip in strips]
+
+    def add_step(step: Scalar, state: tuple[_Sums, _Scales]) -> tuple[_Sums, _Scales]:
+        (totals, scales), next_scales = state, early(step + 1)
+        rows, *columns = (operand(strip, step, own) for strip, own in zip(strips, scales, strict=True))
+        return [add(rows, *pair) for pair in zip(columns, totals, strict=True)], next_scales
+
+    return lax.fori_loop(first, end, add_step, (zeros, early(first)))[0]
+
+
+def _two_products_a_step(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar, zeros: _Sums) -> _Sums:
+    """For FP8. While the tensor cores multiply one block of K, the sums of the block before are scaled and added."""
+
+    def tiles(block: Scalar) -> list[jax.Array]:
+        return [strip.tile(block) for strip in (x, *weights)]
+
+    def multiply(rows: jax.Array, *columns: jax.Array) -> _Sums:
+        return [multiply_add(left, right.T) for left, right in (plan.ordered(rows, each) for each in columns)]
+
+    def factors(block: Scalar) -> _Scales:
+        of_x = x.sum_scales(block)
+        return [_factor(plan, of_x, w.sum_scales(block)) for w in weights]
+
+    def add(sums: _Sums, factors: _Scales, totals: _Sums) -> _Sums:
+        terms = zip(sums, factors, totals, strict=True)
+        return [own + total if factor is None else scale_add(own, factor, total) for own, factor, total in terms]
+
+    def add_step(step: Scalar, state: tuple[_Sums, _Sums]) -> tuple[_Sums, _Sums]:
+        totals, odd = state
+        even_tiles, odd_tiles = tiles(2 * step), tiles(2 * step + 1)
+        of_odd, of_even = factors(jnp.maximum(2 * step - 1, 0)), factors(2 * step)
+        even = multiply(*even_tiles)
+        totals = add(odd, of_odd, totals)
+        odd = multiply(*odd_tiles)
+        return add(even, of_even, totals), odd
+
+    totals, odd = lax.fori_loop(first, end, add_step, (zeros, zeros))
+    return add(odd, factors(2 * end - 1), totals)
 
 
 def products(plan: Plan, x: Strip, weights: list[Strip], totals: list[jax.Array]) -> list[jax.Array]:

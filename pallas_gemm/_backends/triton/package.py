@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_gemm._backends.triton.printer import Printer, constant, inline_p, print_kernel, type_name
+from pallas_gemm._backends.triton.printer import Printer, inline_p, print_kernel, type_name
 from pallas_gemm._compat import triton_launcher
 from pallas_gemm._core import Device
 from pallas_gemm.configs import TritonConfig
@@ -98,7 +98,9 @@ def load(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, res
     pointers = _pointers(ref, result)
 
     def write(_: Printer, mask: str | None, *address: Any) -> str:
-        return f"tl.load({pointers(*address)}, {mask}, {mask and constant(0, result.dtype)})"
+        # Only with a literal zero does Triton copy a masked tile straight to shared memory.
+        zero = mask and f"tl.full([], 0, {type_name(result.dtype)})"
+        return f"tl.load({pointers(*address)}, {mask}, {zero})"
 
     return _inline(write, mask, ref, corner, offsets, result=result)
 
@@ -112,12 +114,13 @@ def store(ref: Any, corner: Sequence[Any], offsets: Sequence[Any], mask: Any, va
     _inline(write, values, mask, ref, corner, offsets, result=None)
 
 
-def dot(left: jax.Array, right: jax.Array, total: jax.Array, *, tf32: bool) -> jax.Array:
-    short_terms = left.shape[1] if left.dtype.itemsize == 1 else 0
+def dot(left: jax.Array, right: jax.Array, total: jax.Array | None, *, tf32: bool) -> jax.Array:
+    # With a limit on FP8's short sums, Triton waits for each instruction and adds. Only a running total needs that.
+    short_terms = None if total is None else left.shape[1] if left.dtype.itemsize == 1 else 0
     # `input_precision="tf32"` would raise on a GPU that has none.
     precision = "allow_tf32=True" if tf32 else "input_precision='ieee'"
     template = f"tl.dot({{}}, {{}}, {{}}, {precision}, max_num_imprecise_acc={short_terms})"
-    return _formatted(template, left, right, total, result=total)
+    return _formatted(template, left, right, total, result=jax.ShapeDtypeStruct((len(left), right.shape[1]), "float32"))
 
 
 def dot_scaled(left: Any, right: Any, encodings: tuple[str, str], total: jax.Array) -> jax.Array:
@@ -132,6 +135,14 @@ def fma(left: jax.Array, right: jax.Array, addend: jax.Array) -> jax.Array:
 
 def library_function(name: str, values: jax.Array) -> jax.Array:
     return _formatted(f"libdevice.{name}({{}})", values, result=values)
+
+
+def inline_ptx(text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+    def write(_: Printer, *names: str) -> str:
+        operands = f"[{', '.join(names)}], {type_name(result.dtype)}"
+        return f"tl.inline_asm_elementwise({text!r}, {constraints!r}, {operands}, True, {pack})"
+
+    return _inline(write, *tiles, result=result)
 
 
 def scan[T](combine: Callable[[T, T], T], values: T) -> T:

@@ -14,7 +14,7 @@ from pallas_gemm._backends.triton.compilers import uses_package, why_no_package
 from pallas_gemm._core import Device, Problem, Schedule, WeightGradient, ceil_div
 from pallas_gemm._core.checks import common_dtype
 from pallas_gemm._formats import E4M3, E8M0, FNUZ, UINT8, ZEROS, Format
-from pallas_gemm._formats.encodings import FP8, INT4, INT8
+from pallas_gemm._formats.encodings import FP4, FP8, INT4, INT8
 from pallas_gemm.configs import TritonConfig
 
 SCALED_TERMS = 128
@@ -32,15 +32,19 @@ def instruction_dtype(problem: Problem, device: Device) -> np.dtype:
     return FNUZ if is_e4m3 and device.arch == "gfx942" else np.dtype(jnp.float16)
 
 
-def can_be_packed(format: Format | None, k: int) -> bool:
-    """Whether an operand is integers whose rows are whole words."""
-    return format is not None and format.encoding in (INT4, INT8) and k * format.bits % 32 == 0
+def can_be_packed(format: Format | None, problem: Problem, device: Device) -> bool:
+    """Whether an operand can be decoded in 16 bits, two values at a time."""
+    dtype = instruction_dtype(problem, device)
+    if format is not None and format.encoding == FP4:
+        return device.platform == "cuda" and dtype == jnp.bfloat16
+    is_words = format is not None and format.encoding in (INT4, INT8) and problem.k * format.bits % 32 == 0
+    return is_words and dtype.itemsize == 2
 
 
 def why_not_packed(problem: Problem, device: Device) -> str | None:
-    if not any(can_be_packed(format, problem.k) for format in (problem.x_format, problem.w_format)):
-        return "no operand is INT4 or INT8 with rows of whole words"
-    return None if instruction_dtype(problem, device).itemsize == 2 else "the product is in float32"
+    if any(can_be_packed(format, problem, device) for format in (problem.x_format, problem.w_format)):
+        return None
+    return "it needs whole words of INT4 or INT8 in a 16-bit product, or on NVIDIA e2m1 in a bfloat16 product"
 
 
 def why_not_block_scaled(problem: Problem, device: Device) -> str | None:
@@ -83,6 +87,11 @@ class Plan:
     def out_columns(self) -> int:
         """A tile has this many columns of the result."""
         return self.config.tile_n // (2 if self.problem.gating else 1)
+
+    @property
+    def terms(self) -> int:
+        """The terms of one product. A step has two where FP8 could not sum them all at once."""
+        return min(self.config.tile_k, FP8_TERMS) if fp8_meets_fp8(self.problem) else self.config.tile_k
 
     @property
     def steps(self) -> int:
@@ -164,7 +173,8 @@ class Plan:
                 row_bytes += max(blocks, 4) if ZEROS in format.sides else 0
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
-            is_decoded = dtype.itemsize != self.dtype.itemsize or (format and not fp8_meets_fp8(problem))
+            is_decoded = dtype.itemsize != self.dtype.itemsize or bool(format and not fp8_meets_fp8(problem))
+            is_decoded &= not (config.packed_decode and config.swap_operands)
             if (is_decoded or is_transposed or is_copied) and not self.multiplies_mx_as_stored:
                 total += rows * config.tile_k * self.dtype.itemsize
             elif self.widens_e2m1 and dtype == UINT8:
@@ -189,7 +199,7 @@ class Plan:
         allowed = {
             "tile_m": _SIZES,
             "tile_n": _SIZES[1:] if problem.gating else _SIZES,
-            "tile_k": [k for k in _SIZES if k >= narrowest_k and (k <= FP8_TERMS or not fp8_meets_fp8(problem))],
+            "tile_k": [k for k in _SIZES if k >= narrowest_k],
             "warps": (1, 2, 4, 8, 16),
         }
         for field, values in allowed.items():
