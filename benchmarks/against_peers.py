@@ -1,6 +1,6 @@
 """Times the products beside XLA, and beside PyTorch, DeepGEMM, Humming and tokamax where those are installed.
 
-python -m benchmarks.against_peers [models] [weights] [formats] [others] [narrow] [swiglu] [quantize]
+python -m benchmarks.against_peers [models] [weights] [formats] [others] [serving] [narrow] [swiglu] [quantize]
 """
 
 import argparse
@@ -82,6 +82,34 @@ NARROW_CASES = (
     weights_in("fp8_128x128", 16, 4096, 14336),
 )
 
+# Projections of Qwen2.5, Qwen3, Llama 3, DeepSeek-V3 and gpt-oss, for 1 to 512 tokens. The last four are experts.
+SERVING_CASES = (
+    Case("dense", 1, 3584, 18944),
+    Case("dense", 4, 7168, 2048),
+    Case("dense", 24, 5120, 8192),
+    Case("dense", 48, 10240, 8192),
+    Case("dense", 96, 4096, 4096),
+    Case("dense", 192, 6144, 4096),
+    Case("dense", 384, 2880, 4096),
+    Case("dense", 512, 1536, 7168),
+    _int4(128, 1, 37888, 3584),
+    _int4(128, 8, 5120, 25600),
+    _int4(128, 32, 6144, 4096),
+    _int4(128, 64, 4096, 14336),
+    _int4(128, 128, 10240, 8192),
+    _int4(128, 512, 5120, 13824),
+    weights_in("mxfp4", 4, 5120, 2880),
+    weights_in("mxfp4", 32, 8192, 8192),
+    weights_in("fp8_128x128", 2, 7168, 18432),
+    weights_in("fp8_128x128", 48, 24576, 1536),
+    weights_in("fp8_128x128", 256, 4096, 7168),
+    blockwise(128, 7168, 2048),
+    _int4(128, 2048, 1536, 2048, experts=128),
+    weights_in("mxfp4", 64, 5760, 2880, experts=32),
+    weights_in("mxfp4", 1024, 2880, 2880, experts=32),
+    weights_in("fp8_128x128", 512, 2048, 768, experts=128),
+)
+
 FORMAT_CASES = tuple(
     weights_in(format, case.m, case.n, case.k, case.experts)
     for format in ("nvfp4", "fp8_128x128")
@@ -137,6 +165,7 @@ def main() -> int:
         "weights": lambda: compared(WEIGHT_CASES),
         "formats": lambda: compared(FORMAT_CASES),
         "others": lambda: compared(OTHER_CASES),
+        "serving": lambda: compared(SERVING_CASES),
         "narrow": lambda: compared(NARROW_CASES),
         "swiglu": _cost_of_swiglu,
         "quantize": _speed_of_quantize,

@@ -21,13 +21,14 @@ COSTS = {
     "shortest_stage": 189.0,  # Waiting, multiplying and releasing follow one another.
     "element_of_epilogue": 0.045,
     "adding_splits": 500.0,
-    "element_sent": 0.2,
+    "element_sent": 0.273,
     # These are factors.
     "apart_in_k": 0.4,  # Only neighbours that ask for one line share its trip, so a split's further CTAs cost more.
     "short_pairing": 1.26,  # One wave is too short to meet the power limit, so pairing only adds waiting.
     "short_multicast_of_x": 1.15,
     "loading_share": 0.08,  # The shorter of loading and multiplying never quite hides behind the longer.
     "transposing": 1.02,  # A transposed store takes more and smaller steps.
+    "short_transposing": 0.997,  # In one wave it only decides between equals.
 }
 _IN_LARGE_CLUSTERS = 0.88  # Clusters of more than two can count on this share of the multiprocessors.
 
