@@ -117,6 +117,11 @@ class Problem(Settings):
         return bool(self.results) or self.source_rows is not None or self.sums_across_blocks
 
     @property
+    def is_backward(self) -> bool:
+        """Whether its epilogue is an MoE block's derivative, which is long and holds several fragments at once."""
+        return any(result.is_summed for result in self.results)
+
+    @property
     def rows_per_group(self) -> float:
         """Without groups, these are the rows of a batch entry."""
         return self.m / (self.groups or 1)

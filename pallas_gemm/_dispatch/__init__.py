@@ -22,8 +22,7 @@ _MODULES = {
     "xla": "pallas_gemm._backends.xla",
 }
 BACKENDS = tuple(_MODULES)
-# Their extended kernels have not run on their GPU, so only a call that names the backend gets those.
-NAMED_ONLY = frozenset({"hopper"})
+_MOST_COLUMNS_TO_GATHER = 512  # Measured on Hopper.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +111,9 @@ def _tuned(problem: Problem, device: Device, backend: str | None) -> Choice | No
 
 def may_extend(device: Device, backend: str | None) -> bool:
     """Spares most calls the tracing that it takes to ask `choose_extended`."""
-    return device.has_tensor_memory if backend is None else hasattr(load_backend(backend), "run_extended")
+    if backend is None:
+        return device.arch == "sm_90" or device.has_tensor_memory
+    return hasattr(load_backend(backend), "run_extended")
 
 
 def choose_extended(
@@ -121,13 +122,16 @@ def choose_extended(
     """The backend of `plain`, which is the product without the extensions, if it can also run `problem`."""
     choice = choose(plain, device, backend, config)
     candidate = load_backend(choice.backend)
-    if (backend is None and choice.backend in NAMED_ONLY) or not hasattr(candidate, "run_extended"):
-        return None
-    if candidate.why_not_extended(problem, device):
+    if not hasattr(candidate, "run_extended") or candidate.why_not_extended(problem, device):
         return None
     its_config = config or candidate.default_config(problem, device)
     fault = candidate.config_fault(problem, its_config, device)
     return None if fault else dataclasses.replace(choice, config=its_config)
+
+
+def wants_to_gather(columns: int, backend: str | None, recipe: str | None) -> bool:
+    """Each tile of columns gathers the rows anew, and a copy is made once. But a recipe would quantize that copy."""
+    return bool(backend or recipe) or columns <= _MOST_COLUMNS_TO_GATHER
 
 
 def load_slots_backend() -> SlotsBackend:

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_gemm import _dispatch
 from pallas_gemm._backends.gradient import DenseFp8Plan, Plan
 from pallas_gemm._core import Device, WeightGradient, ceil_div
-from pallas_gemm._dispatch import BACKENDS, NAMED_ONLY, Choice, UnsupportedError, load_backend, tuning_cache
+from pallas_gemm._dispatch import BACKENDS, Choice, UnsupportedError, load_backend, tuning_cache
 from pallas_gemm._dispatch.jax_changes import why_set_aside
 from pallas_gemm.configs import GradientConfig
 
@@ -62,10 +62,10 @@ def _filling_splits(problem: WeightGradient, device: Device) -> int:
 def _default_splits(problem: WeightGradient, backend: str, device: Device) -> int:
     """Rows are split if the largest expert's tiles would last half as long again as a multiprocessor's fair share.
 
-    On Hopper that waits until it has been measured there.
+    Hopper takes narrower tiles first, and there a split was measured to gain only at 16 times that share.
     """
     fair_share, largest = _tiles(problem) / device.cores, min(_LARGEST_EXPERT / problem.experts, 1)
-    is_wanted = largest > 1.5 * fair_share and backend != "xla" and device.capability != 90
+    is_wanted = largest > (16 if device.capability == 90 else 1.5) * fair_share and backend != "xla"
     return _filling_splits(problem, device) if is_wanted else 1
 
 
@@ -133,12 +133,13 @@ def choose(
 def choose_gathering(
     problem: WeightGradient, device: Device, preferred: str | None, config: GradientConfig | None
 ) -> tuple[Choice, Plan] | None:
-    """What `choose` gives for copies of the factors, if that can do without the copies. A recipe always can."""
+    """What `choose` gives for copies of the factors, if that should do without the copies. A recipe always does."""
     choice, plan = choose(dataclasses.replace(problem, gathers=(False, False)), device, preferred, config)
     assert isinstance(plan, Plan)
     if problem.recipe:
         return choice, dataclasses.replace(plan, problem=problem)
-    if choice.backend not in _GATHERING or (choice.backend in NAMED_ONLY and choice.backend != preferred):
+    columns = problem.q if problem.gathers[0] else problem.p
+    if choice.backend not in _GATHERING or not _dispatch.wants_to_gather(columns, preferred, None):
         return None
     plan = dataclasses.replace(plan, problem=problem, seen=problem)
     return None if plan.fault() else (choice, plan)

@@ -1,6 +1,8 @@
 """Quantizing as a primitive, so that lowering can choose a kernel, a loop or jax.numpy for each device's shard."""
 
 import dataclasses
+import importlib
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -13,6 +15,9 @@ from pallas_gemm._formats.strips import encode_in_strips
 from pallas_gemm._primitives.folding import leading_shape
 from pallas_gemm._primitives.operation import Launcher, Operation, define
 from pallas_gemm._primitives.splits import Signature, Split, whole_blocks
+
+# They are imported on demand, because importing Pallas is slow.
+_KERNELS = {"fp8_1x128": "quantize_kernel", "fp8_128x128": "square_kernel"}
 
 
 class Plain(NamedTuple):
@@ -47,15 +52,28 @@ class Quantize(Operation):
 
     def encode(self, arrays: Plain) -> list[jax.Array]:
         array = jnp.broadcast_to(arrays.array, leading_shape(arrays, arrays.array.ndim))
-        platform = None if self.backend == "xla" or self.device.simulated else self.device.arch
-        has_kernel = (platform, self.format.name, self.rounding) == ("sm_90", "fp8_1x128", "exact")
-        if has_kernel and not jax_changes.why_set_aside("skinny", self.device):
-            from pallas_gemm._backends.mosaic.auxiliary import quantize_kernel  # Late: importing Pallas is slow.
-
-            if array.dtype in FLOAT_SCALES and quantize_kernel.takes(array):
-                return quantize_kernel.run(array)
-        encode = encode_in_strips if platform == "cpu" else codec.encode
+        if (kernel := self._kernel(array)) and kernel.takes(array):
+            return kernel.run(array)
+        encode = encode_in_strips if self._platform == "cpu" else codec.encode
         return jax.tree.leaves(encode(array, arrays.global_scale, self.format, self.rounding, self.k_axes))
+
+    def encode_transposed(self, array: jax.Array) -> list[jax.Array]:
+        """The leaves of `array.mT`, for a format whose blocks are square, and so survive a transpose."""
+        if (kernel := self._kernel(array)) and kernel.takes(array, transposed=True):
+            return kernel.run(array, transposed=True)
+        return [leaf.mT for leaf in self.encode(Plain(array, None))]
+
+    @property
+    def _platform(self) -> str | None:
+        return None if self.backend == "xla" or self.device.simulated else self.device.arch
+
+    def _kernel(self, array: jax.Array) -> ModuleType | None:
+        name = _KERNELS.get(self.format.name)
+        if name is None or (self._platform, self.rounding) != ("sm_90", "exact") or array.dtype not in FLOAT_SCALES:
+            return None
+        if jax_changes.why_set_aside("skinny", self.device):
+            return None
+        return importlib.import_module(f"pallas_gemm._backends.mosaic.auxiliary.{name}")
 
 
 def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:

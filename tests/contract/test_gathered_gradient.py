@@ -71,13 +71,13 @@ class GatheredGradient(ProductTest):
 
 class ChoiceTest(parameterized.TestCase):
     @parameterized.parameters(
-        ("sm_90", None, None, False),
-        ("sm_90", "hopper", None, True),
+        ("sm_90", None, None, True),
+        ("sm_90", "triton", None, False),
         ("sm_90", None, "fp8", True),
         ("sm_100", None, None, True),
         ("gfx942", None, None, False),
     )
-    def test_hopper_gathers_only_when_named(self, arch, backend, recipe, gathers):
+    def test_which_backends_gather(self, arch, backend, recipe, gathers):
         def gradient(x, dy, tokens, sizes):
             settings = {"device": current_device(), "backend": backend, "precision": None, "recipe": recipe}
             operation = OuterSum(**settings, out_dtype=np.dtype(F32), experts=_EXPERTS, kept=())

@@ -48,11 +48,6 @@ def swapped(mnemonic, vector, first, second):
 E4M3_AS_E5M2 = text(r"f16x2\.e4m3x2", "f16x2.e5m2x2")
 E8M0_SHIFT = constant("shl", 23, 22)
 BFLOAT16_SHIFT = constant("shl", 16, 15)
-E2M1 = {
-    "nibble mask": constant("and", 0x000F000F, 0x0007000F),
-    "place of the magnitude": constant("mul", 0x1040, 0x1020),
-    "mask of the fraction": constant("and", 0x81C081C0, 0x818081C0),
-}
 
 
 class MutationTest(QuantizedTest):
@@ -100,27 +95,31 @@ class DecoderTest(MutationTest):
         bits(w.scales)[:32] += 3
         mutations = {
             "e8m0": E8M0_SHIFT,
+            "choice between the copies": text("0x01DC01DC", "0x01D801D8"),
+            "mask of the fraction": constant("and", 0x81C081C0, 0x818081C0),
             "factor of the quicker decoder": constant("mul", 2.0**126, 2.0**125),
             "limit of the quicker decoder": constant("setp", 2.0, 8.0),
             "factor of the other decoder": constant("mov", 2.0**126, 2.0**125),
             "pairs of x": constant("prmt", 0x5410, 0x1054),
         }
-        self.check_decoder(w, BF16, BY_MMA, E2M1 | mutations)
+        self.check_decoder(w, BF16, BY_MMA, mutations)
 
     def test_nvfp4(self):
         mutations = {
             "e4m3 scales": E4M3_AS_E5M2,
-            "factor of the scales": constant("mul", 2.0**118, 2.0**117),
-            "factor of the sums": constant("mul", 2.0**8, 2.0**7),
-            "distance of two nibbles": constant("mul", 0x1001, 0x0101),
+            "table of the positive values": text("0x70605850", "0x70605050"),
+            "table of the negative values": text("0x10202830", "0x20202830"),
+            "signs": constant("xor", 0x8888, 0x0888),
+            "offset": text("0xBF40BF40", "0xBF41BF40"),
+            "factor of the sums": constant("mul", 32.0, 16.0),
             "bfloat16 to float16": BFLOAT16_SHIFT,
         }
-        self.check_decoder(self.operand("nvfp4", 64, 128), F16, BY_WGMMA, E2M1 | mutations)
+        self.check_decoder(self.operand("nvfp4", 64, 128), F16, BY_WGMMA, mutations)
 
     def test_int4(self):
         w = self.operand("int4_1x32+zeros", 64, 128)
         mutations = {
-            "nibble mask": text("0x000f000f", "0x0007000f"),
+            "nibble mask": text("0x00f0000f", "0x00f00007"),
             "factor of the sums": constant("mul", 2.0**8, 2.0**7),
             "both halves of a zero point": text(r"\b65537\b", "1"),
             "low part of a float16 scale": text(r"mul\.rn\.bf16x2 low, (\S+), \S+;", r"sub.rn.bf16x2 low, \1, \1;"),

@@ -94,15 +94,20 @@ class FusedTraining(ProductTest):
 
 
 class ChoiceTest(parameterized.TestCase):
-    def step(self, **options):
-        weights = shaped(8, 512, 512), shaped(8, 256, 512)
+    def step(self, width=256, **options):
+        weights = shaped(8, 512, 2 * width), shaped(8, width, 512)
         args = shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
         return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
 
-    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", None))
-    def test_both_products_of_the_tokens_are_fused(self, arch, backend):
+    @parameterized.parameters("sm_90", "sm_100")
+    def test_both_products_of_the_tokens_are_fused(self, arch):
         with pg.testing.simulate(arch):
-            self.assertEqual(self.step(backend=backend), [(3, True), (0, False), (3, True), (0, False)])
+            self.assertEqual(self.step(), [(3, True), (0, False), (3, True), (0, False)])
+
+    @parameterized.parameters(({}, False), ({"backend": "hopper"}, True), ({"recipe": "fp8"}, True))
+    def test_wide_experts_get_a_copy_of_the_tokens_by_default(self, options, gathers):
+        with pg.testing.simulate("sm_90"):
+            self.assertEqual(self.step(width=768, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
 
     @parameterized.parameters("gelu", "mish", "relu", "softplus", "elu")
     def test_derivatives_of_activations_are_fused(self, name):
@@ -110,11 +115,7 @@ class ChoiceTest(parameterized.TestCase):
         with pg.testing.simulate("sm_100"):
             self.assertEqual(self.step(activation=activation)[2], (3, True))
 
-    def test_hopper_fuses_only_when_it_is_named(self):
-        with pg.testing.simulate("sm_90"):
-            self.assertEqual(self.step(), [(0, False)] * 4)
-
-    @parameterized.parameters(("sm_90", "hopper", True), ("sm_100", None, True), ("sm_90", None, False))
+    @parameterized.parameters(("sm_90", None, True), ("sm_100", None, True), ("sm_90", "triton", False))
     def test_both_weight_gradients_gather_their_tokens(self, arch, backend, gathers):
         def total(weights, x, *routes):
             return pg.moe(x, *weights, *routes, backend=backend).astype(F32).sum()

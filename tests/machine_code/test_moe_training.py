@@ -29,7 +29,7 @@ def temporary_bytes(layers, backend):
 @pytest.mark.exhaustive(off_device=True)
 @unittest.skipUnless(CAN_COMPILE, "needs the `compile` dependency group")
 class MachineCodeTest(parameterized.TestCase):
-    @parameterized.parameters(None, "hopper")
+    @parameterized.parameters(None, "triton")
     def test_each_layer_adds_only_its_tokens_and_pre_activations(self, backend):
         two, four = (process_for(90).submit(temporary_bytes, layers, backend).result() for layers in (2, 4))
         self.assertLess((four - two) / 2, 1.1 * 2 * TOKENS * (H + TOP_K * 2 * WIDTH))

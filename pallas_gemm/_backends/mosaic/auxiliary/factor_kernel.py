@@ -1,17 +1,16 @@
 """Gathers, quantizes and transposes a weight gradient's factor in one pass over memory. XLA takes three.
 
-A warp has all the rows of a block, 16 in each of its quads, and each lane of a quad has 16 bytes of those rows. So
-loads and stores both take whole sectors, with no shared memory. It is all PTX, and has no twin for the interpreter.
+It is all PTX, and has no twin for the interpreter.
 """
 
-import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.auxiliary import launch_ptx
+from pallas_gemm._backends.mosaic.auxiliary import launch_ptx, runs
+from pallas_gemm._backends.mosaic.auxiliary.runs import RUN
 from pallas_gemm._backends.mosaic.ops import rounding
 from pallas_gemm._backends.mosaic.ptx import Int
 from pallas_gemm._backends.mosaic.types import Lowered, MemRef
@@ -22,7 +21,6 @@ from pallas_gemm._core.factor_blocks import Blocks
 from pallas_gemm._core.weight_gradient import BLOCK_ROWS, FACTOR_FORMAT
 from pallas_gemm._formats.qarray import QArray
 
-_OWN_ROWS = 16  # They make one store.
 _UNITS = 16  # A warpgroup has so many units of 16 bytes of each row.
 
 
@@ -35,26 +33,22 @@ def quantized(blocks: Blocks, factor: Any, device: Device) -> QArray:
     across = ceil_div(width, _UNITS * own)
 
     def emit(_: Lowering, memory: MemRef, table: MemRef, values: MemRef, scales: MemRef, cta: Lowered) -> None:
-        thread, block = ptx.steady_thread_in_warpgroup(), (Int.of(cta) // across).widened()
-        top, unit = thread % 32 // 4 * _OWN_ROWS, thread // 32 * 4 + thread % 4
+        (top, unit), block = runs.place_for_columns(ptx.steady_thread_in_warpgroup()), (Int.of(cta) // across).widened()
         # Threads past the end repeat the work of the last ones.
         column = ((Int.of(cta) % across * _UNITS + unit) * own).at_most(width - own).widened()
         indices = ptx.global_address(table, block * BLOCK_ROWS + top.widened())
-        own_rows = [row for at in range(0, 4 * _OWN_ROWS, 16) for row in ptx.ld_global_v4(indices + at)]
+        own_rows = [row for at in range(0, 4 * RUN, 16) for row in ptx.ld_global_v4(indices + at)]
         addresses = (ptx.global_address(memory, row.widened() * width + column) for row in own_rows)
         loaded = [ptx.ld_global_v4(address, row >= 0) for address, row in zip(addresses, own_rows, strict=True)]
         first = block * width + column
         own_scales: list[Int] = []
-        for words in zip(*loaded, strict=True):
-            for numbers in zip(*(rounding.floats(word, source.dtype) for word in words), strict=True):
-                amax = rounding.amax(numbers, lanes=1)
-                for distance in (4, 8, 16):
-                    amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
-                scale = rounding.float_scale(amax, FACTOR_FORMAT.encoding.largest)
-                packed = [*map(ptx.cvt_to_e4m3, itertools.batched(rounding.divided(numbers, scale), 4))]
-                element = (first + len(own_scales)) * BLOCK_ROWS + top.widened()
-                ptx.st_global_v4(ptx.global_address(values, element), packed)
-                own_scales.append(Int.bits_of(scale))
+        for numbers in runs.down(loaded, source.dtype):
+            amax = rounding.amax(numbers, lanes=1)
+            for distance in (4, 8, 16):
+                amax = ptx.float_instruction("max.NaN", amax, ptx.shfl("bfly", amax, distance))
+            scale = rounding.float_scale(amax, FACTOR_FORMAT.encoding.largest)
+            runs.store(values, (first + len(own_scales)) * BLOCK_ROWS + top.widened(), numbers, scale)
+            own_scales.append(Int.bits_of(scale))
         for at in range(0, own, 4):
             ptx.st_global_v4(ptx.global_address(scales, first + at), own_scales[at : at + 4], top < 1)
 

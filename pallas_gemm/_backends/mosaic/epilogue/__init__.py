@@ -134,8 +134,8 @@ class TileEpilogue:
         With gating, MMA tiles come in pairs: gate then up, or two of interleaved columns.
         """
 
-        def write_fragment(number: int, strip: int, top: int) -> None:
-            rows, held = min(self._rows, height - top), ahead[strip].operands | self.loaded(strip, top)
+        def write_fragment(number: int, strip: int, top: int, of_rows: dict[int, Fragment]) -> None:
+            rows, held = min(self._rows, height - top), ahead[strip].operands | of_rows | self.loaded(strip, top)
             inputs = self._sums(read, strip, top, rows, ahead[strip]) + [
                 (held[at] if at in held else self._operand(at, strip, top))[:, :rows]
                 for at in range(len(self.refs.operands))
@@ -146,9 +146,13 @@ class TileEpilogue:
                 store.write(result, self._window(strip, top), position + number)
 
         def write_rows(top: int) -> None:
+            by_row = (
+                at for at, ref in enumerate(self.refs.operands) if ref is not None and ref.shape[2] == 1 < ref.shape[1]
+            )
+            of_rows = {at: self._operand(at, 0, top) for at in by_row}
             for strip in range(self.strips):
                 number = top // self._rows * self.strips + strip
-                pl.when(is_mine(number))(functools.partial(write_fragment, number, strip, top))
+                pl.when(is_mine(number))(functools.partial(write_fragment, number, strip, top, of_rows))
 
         for top in range(0, height, self._rows):
             pl.when(top < self.tile.rows)(functools.partial(write_rows, top))

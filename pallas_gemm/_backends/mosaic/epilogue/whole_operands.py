@@ -114,6 +114,5 @@ class WholeOperands:
             at: fragment_buffer.read(layout, self.rows, boxes, slot * stage.height)
             for (at, _), stage, boxes in zip(self.dtypes, self._stages, buffers.boxes, strict=True)
         }
-        sync.fence_proxy_async()
         ring.release(slot)
         return fragments

@@ -110,6 +110,7 @@ class GatheredFactor(Gatherer[Cursor]):
         zeros = jnp.maximum(DEPTH - step.remaining, 0)
         first = step.end - step.remaining - zeros
         indices = share.hold(refs.rows, first, DEPTH, len(source), start=zeros)
-        gather.prefetch(refs.rows, first + DEPTH)
-        boxes = [(column + at, slot * columns + at) for at in range(0, columns, BOX_COLUMNS)]
-        gather.copy(source, 0, share, indices, buffer, boxes, clears=True)
+        if share.tops:
+            gather.prefetch(refs.rows, first + DEPTH)
+        boxes = gather.Boxes(column, slot * columns, columns // BOX_COLUMNS, DEPTH)
+        gather.copy(source, 0, share, indices, buffer, boxes, end=None)

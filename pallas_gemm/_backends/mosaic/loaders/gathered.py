@@ -48,7 +48,7 @@ class GatheredRows(Gatherer[Scalar]):
     pieces: Callable[[Tile], Sequence[tuple[Scalar, Scalar]]]  # Each has a first row, and a count of rows.
 
     def _share(self, pieces: int, warp: Warp) -> gather.Share:
-        return gather.Share(self.lines // pieces, gather.lines_at_once(self.stage), *warp)
+        return gather.Share(self.lines // pieces, gather.lines_at_once(self.stage), *warp, lasts=True)
 
     def hold(self, refs: Arrays, tile: Tile, warp: Warp) -> list[gather.Held]:
         pieces, source_rows = self.pieces(tile), len(values_of(refs.x))
@@ -58,9 +58,7 @@ class GatheredRows(Gatherer[Scalar]):
         self, refs: Arrays, tile: Tile, step: Scalar, buffer: Ref, slot: Scalar, warp: Warp, held: list[gather.Held]
     ) -> None:
         share, count = self._share(len(held), warp), self.stage.height // self.lines
-        for piece, its in enumerate(held):
-            boxes = [
-                ((step * count + box) * self.stage.elements, (slot * count + box) * self.lines + piece * share.lines)
-                for box in range(count)
-            ]
-            gather.copy(values_of(refs.x), tile.plane, share, its, buffer, boxes)
+        for piece, (its, (_, rows)) in enumerate(zip(held, self.pieces(tile), strict=True)):
+            top = slot * self.stage.height + piece * share.lines
+            boxes = gather.Boxes(step * count * self.stage.elements, top, count, self.lines)
+            gather.copy(values_of(refs.x), tile.plane, share, its, buffer, boxes, end=rows)

@@ -81,8 +81,8 @@ class Chunk:
         ) -> None:
             _down, step, target = self._lane_place(*place)
             source = ptx.global_address(scales, Int.of(plane).widened() * count + step.widened())
-            for top, row in share.rows(held):
-                ptx.cp_async_4(target + 4 * top, source + row.widened() * (4 * planes * count), when=row >= 0)
+            for top, row, has_row in share.rows(held):
+                ptx.cp_async_4(target + 4 * top, source + row.widened() * (4 * planes * count), when=has_row)
 
         native(emit, (self.lines, self.line, self.step), scales, held, plane, writes=[self.lines])
 

@@ -102,20 +102,24 @@ def factors(w: QArray | Ref, decoder: Decoder, held: Held[Lowered] | Held[Int], 
     return decoder.factors(scale, bits.get("zeros"))
 
 
-def decoded(w: QArray | Ref, values: jax.Array, held: Held[jax.Array], dtype: np.dtype) -> jax.Array:
+def decoded(
+    w: QArray | Ref, values: jax.Array, held: Held[jax.Array], dtype: np.dtype, any_order: bool = False
+) -> jax.Array:
     """For a twin: what the decoder makes of stored `values [columns, k]`."""
     if not isinstance(w, QArray):
         return values
     sides = {"scales": jnp.ones((len(values), 1))} | {name: matrix for name, [matrix] in held.items()}
     by_row = QArray.tree_unflatten(FORMATS[w.format].by_row.name, (values, None))
-    return (decode(with_leaves(by_row, **sides), np.dtype(np.float32)) / decoder_for(w, dtype).remainder).astype(dtype)
+    return (
+        decode(with_leaves(by_row, **sides), np.dtype(np.float32)) / decoder_for(w, dtype, any_order).remainder
+    ).astype(dtype)
 
 
 def with_quickest_decoder(
     w: QArray | Ref, dtype: np.dtype, held: Sequence[Held[jax.Array]], action: Callable[[Decoder], None]
 ) -> None:
-    """A warp takes its decoder's shortcut if none of its scales passes the limit."""
-    decoder = decoder_for(w, dtype)
+    """In any order of k. A warp takes its decoder's shortcut if none of its scales passes the limit."""
+    decoder = decoder_for(w, dtype, any_order=True)
     if decoder.shortcut is None or interpreting():
         action(decoder)
         return

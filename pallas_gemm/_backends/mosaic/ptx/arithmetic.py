@@ -6,6 +6,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
 
 from pallas_gemm._backends.mosaic.ptx.values import Int, asm, constant, integer_type, vector
+from pallas_gemm._backends.mosaic.ptx.warp import in_register
 from pallas_gemm._backends.mosaic.types import Register
 
 
@@ -47,11 +48,32 @@ def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
     """Two e2m1 values 16 bits apart, as bfloat16s 2^-126 times as large, and then times each pair of `factors`.
 
     It is one piece of text because a kernel has hundreds of them, and compile time follows the number of pieces.
+    ptxas shares the work that neighbouring pairs have in common.
     """
-    # Two copies of each nibble: one puts the magnitude in place, and the other the sign.
-    text = f"and.b32 $0, $1, {0x000F000F << shift}; mul.lo.u32 $0, $0, {0x1040 >> shift}; and.b32 $0, $0, 0x81C081C0;"
+    # One copy of a byte puts its high nibble's magnitude in place, and another the sign. The low one is 4 bits short.
+    copies = "shl.b32 $0, $1, 2; shl.b32 signs, $1, 8;" if shift < 8 else "shr.u32 $0, $1, 6; mov.b32 signs, $1;"
+    text = f"{{ .reg .b32 signs; {copies} lop3.b32 $0, $0, signs, 0x01DC01DC, 0xE4; }}"
+    text += " shl.b32 $0, $0, 4;" * (shift % 8 == 0) + " and.b32 $0, $0, 0x81C081C0;"
     text += "".join(f" mul.rn.bf16x2 $0, $0, ${2 + index};" for index in range(len(factors)))
     return Int(asm(text, bits, *factors, returns=integer_type(), pure=True))
+
+
+FLOAT4_DIVISOR = 32
+
+
+def look_up_float4_pair(bits: Int, second: bool, scale: Int) -> Int:
+    """The two e2m1 values in the first or second byte, as bfloat16s, times `scale` over `FLOAT4_DIVISOR`.
+
+    prmt looks up four nibbles at once, and gives 0 for one with its top bit set. So one table serves each sign. They
+    hold the last bits of 0.75 + value / 32, and one exact fma takes the 0.75 off.
+    """
+    text = f"""{{ .reg .b32 negative, offset;
+        prmt.b32 $0, $3, 0x70605850, $1;
+        xor.b32 negative, $1, 0x8888; prmt.b32 negative, $4, 0x10202830, negative;
+        add.u32 $0, $0, negative; prmt.b32 $0, $0, $5, {0x4342 if second else 0x4140};
+        mov.b32 offset, 0xBF40BF40; mul.rn.bf16x2 offset, offset, $2; fma.rn.bf16x2 $0, $0, $2, offset; }}"""
+    constants = (in_register(Int.of(each)) for each in (0x4C484440, 0x34383C40, 0x3F))
+    return Int(asm(text, bits, scale, *constants, returns=integer_type(), pure=True))
 
 
 def widen_int4_pair(kind: str, bits: Int, mask: int, base: int, factor: Int, offset: Int, scale: Sequence[Int]) -> Int:

@@ -34,6 +34,11 @@ def varying(value: Int) -> Int:
     return value + lanemask_lt() // 2**31 * 4
 
 
+def in_register(value: Int) -> Int:
+    """An instruction takes one constant. Unless it is hidden, ptxas may move a second into a register before each."""
+    return varying(value) if isinstance(value.value.owner, arith.ConstantOp) else value
+
+
 def shfl(mode: str, value: Register, lane: Int | int) -> Register:
     clamp = 0 if mode == "up" else 31
     return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, {clamp}, -1;", value, Int.of(lane), returns=value.type)

@@ -41,7 +41,9 @@ class Scratch(NamedTuple):
             operands=[loader.stage.scratch(plan.stages) for loader in loaders],
             scales=plan.scale_loader.scratch(readers, turns) if plan.scale_loader else None,
             outputs=plan.outputs.scratch(plan.store_buffers),
-            stages=ring.scratch(plan.stages, writes=writes, readers=readers, turns=turns, multicast=not plan.reduction),
+            stages=ring.scratch(
+                plan.stages, writes=writes, readers=readers, turns=turns, multicast=not mainloop.releases_by_thread
+            ),
             tiles=TileQueue.scratch(readers=CONSUMERS + helpers - 1) if plan.queues_tiles else None,
             staged=Ring.scratch(1, writes=CONSUMERS, readers=1) if plan.paces_stores else None,
             addends=plan.reduction.scratch(plan.clusters) if plan.reduction else None,

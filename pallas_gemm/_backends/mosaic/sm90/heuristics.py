@@ -27,7 +27,11 @@ class Candidate(NamedTuple):
     is_transposed: bool = False
 
     def nanoseconds(self, device: Device) -> float:
-        factor = cost_model.COSTS["transposing"] if self.is_transposed else 1
+        factor = 1.0
+        if self.is_transposed:
+            factor = cost_model.COSTS[
+                "transposing" if cost_model.waves(self.unsplit, device) > 1 else "short_transposing"
+            ]
         return factor * cost_model.nanoseconds(self.unsplit, self.split_k, device)
 
     def config(self, device: Device) -> HopperConfig | None:
@@ -51,16 +55,16 @@ def _fitted(problem: Problem, shape: HopperConfig, lower_too: bool = False) -> l
     tallest = min(shape.tile_m, round_up(max(problem.m, 1), 16))
     if problem.operand_kinds:  # They need registers beside the accumulators.
         tallest = min(tallest, 320 // kind(problem, shape).mma_tiles // 16 * 16)
-    if any(result.is_summed for result in problem.results):  # A backward epilogue holds several fragments at once.
-        rows_in_all = 192 if kind.has_whole_fragments else 256  # Whole fragments are twice as large as others.
+    if problem.is_backward:
+        # Whole fragments are twice as large as others. A long mainloop repays a few spills in the epilogue.
+        rows_in_all = 192 if kind.has_whole_fragments else 320 if problem.k >= 4096 else 256
         tallest = min(tallest, rows_in_all // kind(problem, shape).mma_tiles // kind.row_multiple * kind.row_multiple)
     if problem.groups is None:
         limits = range(tallest, 0, -16) if lower_too else [tallest]
         heights = dict.fromkeys(round_up(cost_model.height(problem, shape, limit), 16) for limit in limits)
         configs = [dataclasses.replace(shape, tile_m=height) for height in heights]
     else:
-        # Short tiles all take as long as their weights take to load, so their order is of no account.
-        sort = rows >= 96 and problem.groups <= _SORTABLE_GROUPS
+        sort = rows >= kind.fewest_rows_to_sort and problem.groups <= _SORTABLE_GROUPS
         configs = [dataclasses.replace(shape, tile_m=min(tallest, kind.height_for_groups(rows)), sort_groups=sort)]
     return [kind(problem, config) for config in dict.fromkeys(map(kind.refined, configs))]
 

@@ -36,12 +36,13 @@ def run(mainloop: Mainloop, arrays: Arrays, device: Device) -> list[Any]:
     others = [helper for helper, is_needed in needs.items() if is_needed]
     producers = [functools.partial(_produce, warp) for warp in producer.warps(mainloop.loaders, len(others))]
     helpers: list[Callable[[Cta], None]] = [*producers, *others]
+    helper_registers = 56 if mainloop.problem.source_rows is not None else 40  # They keep their rows' indices.
 
     def body(refs: Arrays, outputs: list[Any], scratch: Scratch) -> None:
         accumulators.declare(mainloop.sums(scratch.twins).numbers.stop)
         cta = Cta(plan, refs, outputs, scratch)
         roles = [functools.partial(helper, cta) for helper in helpers]
-        launch.run_roles(lambda index: Consumer(cta, index).run(), CONSUMERS, roles)
+        launch.run_roles(lambda index: Consumer(cta, index).run(), CONSUMERS, roles, helper_registers)
 
     written = launch.launch(
         body,

@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, Pair, decoder_for, pairs_in
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, decoder_for
+from pallas_gemm._backends.mosaic.decode.pairings import Pair
 from pallas_gemm._backends.mosaic.decode.scales import block_length, first_element
 from pallas_gemm._backends.mosaic.ops import tma, weight_scales
 from pallas_gemm._backends.mosaic.ops.launch import INT, interpreting
@@ -127,13 +128,8 @@ class Decode:
         else:
             starts = [k // 2] if is_packed else [k, k + 16]
             words = [word for start in starts for word in ptx.ld_shared_v4(address(start))]
-            pairs = [pair for word in words for pair in pairs_in(word, 4 if is_packed else 8)]
-        decoded = [decoder.decode(pair, factors[at // 8]) for at, pair in enumerate(pairs)]
-        if not is_packed:
-            return decoded
-        # A decoded word holds values 4 apart, so two words give their low halves, and later their high ones.
-        zipped = [ptx.prmt_zip(*decoded[at : at + 2]) for at in range(0, len(decoded), 2)]
-        return [zipped[at + second][high] for at in range(0, len(zipped), 2) for high in (0, 1) for second in (0, 1)]
+            pairs = [pair for word in words for pair in decoder.pairing.pairs_in(word)]
+        return [decoder.decode(pair, factors[at // 8]) for at, pair in enumerate(pairs)]
 
     def _stored_matrix(self, source: Slot) -> jax.Array:
         rows = self.stored.stage.height

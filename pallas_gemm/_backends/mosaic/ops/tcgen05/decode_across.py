@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, neighbours
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.scales_across import ScalesAcross
 from pallas_gemm._backends.mosaic.ops.tcgen05 import LANES, Slot
@@ -45,7 +45,7 @@ class DecodeAcross(Decode):
         for at in range(0, 2 * _HOLDERS, 2):
             place = self.stored.locate(line // 2 * (bits // 4), k + is_odd + at)
             own = tuple(ptx.shfl_within(_HOLDERS, each, is_odd + at % _HOLDERS) for each in factors[at // _HOLDERS])
-            pair = decoder.decode(neighbours(slot + tma.swizzled(*place, self.stored.swizzle), bits), own)
+            pair = decoder.decode(decoder.pairing.load(slot + tma.swizzled(*place, self.stored.swizzle)), own)
             words.append(ptx.prmt(pair, Int(ptx.shfl("bfly", pair.value, 1)), selector))
         return words
 

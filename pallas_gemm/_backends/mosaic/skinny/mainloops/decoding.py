@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_gemm._backends import operands, refusal
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, decoder_for, paired_alike, pairs_in
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, decoder_for
 from pallas_gemm._backends.mosaic.decode.scales import block_length
 from pallas_gemm._backends.mosaic.ops import cp_async, launch, mma, sync, weight_scales
 from pallas_gemm._backends.mosaic.ops.weight_scales import Held
@@ -70,7 +70,7 @@ class DecodingMainloop(RingMainloop):
         return 1
 
     def remainder(self, refs: Arrays) -> float:
-        return decoder_for(refs.w[0], self.plan.x_dtype).remainder
+        return decoder_for(refs.w[0], self.plan.x_dtype, any_order=True).remainder
 
     def own_columns(self) -> list[Int]:
         """A warp has a share of every part, so that it knows which array each scale comes from."""
@@ -156,7 +156,9 @@ class DecodingMainloop(RingMainloop):
 
         def factors() -> tuple[jax.Array, jax.Array]:
             parts = [
-                weight_scales.decoded(w, scratch.w[slot * plan.parts + part], scales[part], plan.x_dtype)
+                weight_scales.decoded(
+                    w, scratch.w[slot * plan.parts + part], scales[part], plan.x_dtype, any_order=True
+                )
                 for part, w in enumerate(weights)
             ]
             return self.in_mma_tiles(parts), scratch.x[slot]
@@ -186,10 +188,10 @@ class DecodingMainloop(RingMainloop):
             of_x = [x + _x_unit_offset(row, run * (2 * eights), x_units) for row in rows]
             for eight in range(eights):
                 at = unit * eights + eight
-                xs = [paired_alike(ptx.ld_shared_v4(each ^ 16 * at), bits) for each in of_x]
+                xs = [decoder.pairing.paired_alike(ptx.ld_shared_v4(each ^ 16 * at)) for each in of_x]
                 for pair, across in itertools.product((0, 2), range(self.across)):
                     own = [words[across][side][eight * bits // 4 :][: bits // 4] for side in (0, 1)]
-                    pairs = [[each for word in side for each in pairs_in(word, bits)] for side in own]
+                    pairs = [[each for word in side for each in decoder.pairing.pairs_in(word)] for side in own]
                     weights = [
                         decoder.decode(pairs[side][index], factors(turn, 8 * at // length * length, across, half)).value
                         for index in (pair, pair + 1)

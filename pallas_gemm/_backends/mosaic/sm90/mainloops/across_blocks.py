@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, Pair, neighbours
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors
+from pallas_gemm._backends.mosaic.decode.pairings import Pair
 from pallas_gemm._backends.mosaic.ops import tma
 from pallas_gemm._backends.mosaic.ops.fragments import COLUMNS
 from pallas_gemm._backends.mosaic.ops.scales_across import ScalesAcross
@@ -40,7 +41,7 @@ class _TransposedOperands(DecodedOperands):
         def pair(at: int, half: int) -> Pair:
             byte = (thread // 32 * 16 + half + thread % 4 * 2) * bits // 8
             own = self.w + tma.swizzled(thread % 32 // 4, byte, row_bytes)
-            return neighbours(own + (tile * COLUMNS + k + at) * row_bytes, bits)
+            return self.decoder.pairing.load(own + (tile * COLUMNS + k + at) * row_bytes)
 
         return [[(pair(at, half), factors(at)) for at in (first, first + 8) for half in (0, 8)] for first in (0, 16)]
 

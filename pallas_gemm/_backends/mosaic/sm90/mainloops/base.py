@@ -77,6 +77,8 @@ class Mainloop[C](abc.ABC):
     kernel_name: ClassVar[str] = "pallas_gemm_hopper"
     swap_ab: ClassVar[bool] = True
     row_multiple: ClassVar[int] = 16  # Of a tile's height.
+    # Groups with fewer mean rows all take as long as their weights take to load, so their order is of no account.
+    fewest_rows_to_sort: ClassVar[int] = 96
     has_whole_fragments: ClassVar[bool] = False  # Whether a store must take `row_multiple` rows at once.
 
     @staticmethod
@@ -116,6 +118,11 @@ class Mainloop[C](abc.ABC):
     def has_registers_for_biases(self) -> bool:
         """Whether they can be loaded before the products, which then hide those loads."""
         return True
+
+    @property
+    def releases_by_thread(self) -> bool:
+        """Whether each thread arrives at a stage's empty barrier, which only works within a CTA."""
+        return self.config.split_k > 1
 
     def remainder(self, refs: Arrays) -> float:
         """The sums lack this factor, which the epilogue makes up."""

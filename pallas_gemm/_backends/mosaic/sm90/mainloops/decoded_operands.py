@@ -10,7 +10,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from pallas_gemm._backends.mosaic import ptx
-from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors, Pair, paired_alike, pairs_in
+from pallas_gemm._backends.mosaic.decode.decoders import Decoder, Factors
+from pallas_gemm._backends.mosaic.decode.pairings import Pair
 from pallas_gemm._backends.mosaic.decode.scales import block_length
 from pallas_gemm._backends.mosaic.ops import mma, tma, wgmma
 from pallas_gemm._backends.mosaic.ops.accumulators import Accumulators
@@ -113,7 +114,7 @@ class DecodedOperands:
         column, own, eights = wgmma.own_line(), _place_in_quad(), range(k, k + _RUN, 8)
         if self.mainloop.problem.w_bits == 4:
             words = ptx.ld_shared_v4(self._w_address(column, Int.of(0), first_row + half, k // 2))
-            return [Pair(ptx.mul_lo(ptx.prmt_byte(word, own), 0x1001)) for word in words]
+            return self.decoder.pairing.in_byte(words, own)
         if self.mainloop.problem.transpose_rhs:
             addresses = [self._w_address(column, own * 2, first_row + half, at) for at in eights]
             return [Pair(ptx.ld_shared_unsigned(address, 16)) for address in addresses]
@@ -142,7 +143,7 @@ class DecodedOperands:
                 yield mma.Slice(self.sums.registers(tile, 0, self.rows), weights, [x[part : part + 2] for x in rows])
 
     def _own_run(self, rows_on: int, k: int) -> list[Pair]:
-        """Four pairs for every 8 values: neighbours if they are bytes, and otherwise values 4 apart."""
+        """Four pairs for every 8 values."""
         run_bytes = _RUN * self.mainloop.problem.w_bits // 8
         words = [
             word
@@ -156,7 +157,7 @@ class DecodedOperands:
                 )
             )
         ]
-        return [pair for word in words for pair in pairs_in(word, self.mainloop.problem.w_bits)]
+        return [pair for word in words for pair in self.decoder.pairing.pairs_in(word)]
 
     def _own_x(self, top: int, k: int) -> list[Register]:
         """Four registers of one of 8 rows, paired as `_own_run` pairs the weights."""
@@ -164,4 +165,4 @@ class DecodedOperands:
         row = ptx.steady_thread_in_warpgroup() % 32 // _QUAD
         first = self.x + own // 2 * self._x_box_bytes + tma.swizzled(row, own % 2 * (2 * _RUN))
         words = ptx.ld_shared_v4((first ^ byte) + (box * self._x_box_bytes + top * tma.ROW_BYTES))
-        return paired_alike(words, self.mainloop.problem.w_bits)
+        return self.decoder.pairing.paired_alike(words)

@@ -20,7 +20,7 @@ from pallas_gemm._backends.mosaic.sm90.mainloops.base import CYCLE, Mainloop, St
 from pallas_gemm._backends.mosaic.sm90.mainloops.decoded_operands import SPAN, DecodedOperands, held_scales, own_scales
 from pallas_gemm._backends.mosaic.types import Lowered
 from pallas_gemm._compat.mosaic_lowering import Lowering, native
-from pallas_gemm._core import Arrays, Problem, Scalar
+from pallas_gemm._core import Arrays, Problem, Scalar, round_up
 from pallas_gemm.configs import HopperConfig
 
 COSTS = {
@@ -52,6 +52,7 @@ type _Scales = list[Held[jax.Array]]
 class DecodingMainloop(Mainloop[_Scales]):
     """A step hands on the coming step's scales, for each MMA tile."""
 
+    fewest_rows_to_sort: ClassVar[int] = 32  # Decoding and multiplying take the time from here on.
     _operands: ClassVar[type[DecodedOperands]] = DecodedOperands
 
     @staticmethod
@@ -64,14 +65,14 @@ class DecodingMainloop(Mainloop[_Scales]):
 
     @staticmethod
     def height_for_groups(mean_rows: int) -> int:
-        return _MOST_ROWS_BY_MMA if mean_rows <= 8 else Mainloop.height_for_groups(mean_rows)
+        return _MOST_ROWS_BY_MMA if mean_rows <= 8 else max(round_up(3 * mean_rows, 16), 64)
 
     @staticmethod
     def refined(config: HopperConfig) -> HopperConfig:
         if config.tile_m <= 16:  # What shared memory leaves is the L1 cache, which the scales pass through.
             return dataclasses.replace(config, row_step=8, stages=4 if config.tile_n == 256 else None)
         # Each height is a loop to compile, and these are long.
-        return dataclasses.replace(config, row_step=16 if config.tile_m <= 64 else 32)
+        return dataclasses.replace(config, row_step=16 if config.tile_m <= 96 else 32)
 
     def stage_nanoseconds(self, rows: int) -> float:
         instructions = self.config.tile_n / 64 * self.x_boxes * wgmma.SLICES
@@ -90,14 +91,15 @@ class DecodingMainloop(Mainloop[_Scales]):
         return self._decoder(refs.w[0]).remainder
 
     def _decoder(self, w: Any) -> Decoder:
-        return decoder_for(w, self.x_dtype)
+        return decoder_for(w, self.x_dtype, any_order=self._by_mma)
 
     def _factors(self, w: Any, decoder: Decoder, held: Held[Lowered]) -> dict[tuple[int, int], Factors]:
         return {place: weight_scales.factors(w, decoder, held, at) for at, place in enumerate(held_scales(self))}
 
     def _decoded(self, w: Any, values: jax.Array, held: Held[jax.Array]) -> jax.Array:
         """For the twin: an MMA tile's `[columns, k]`, from its part of a stage."""
-        return weight_scales.decoded(w, values if self.problem.transpose_rhs else values.T, held, self.x_dtype)
+        values = values if self.problem.transpose_rhs else values.T
+        return weight_scales.decoded(w, values, held, self.x_dtype, any_order=self._by_mma)
 
     @property
     def w_row_bytes(self) -> int:
@@ -147,10 +149,19 @@ class DecodingMainloop(Mainloop[_Scales]):
             self._add(stage, carry, self._decoder(w), DecodedOperands.by_wgmma, slice(None), stage.step)
             stage.release_previous()
             return following
-        sync.sync_warpgroup()  # Unlike wgmma, nothing else keeps the warps in step.
+        self._meet()
         stage.release_previous()
         weight_scales.with_quickest_decoder(w, self.x_dtype, carry, functools.partial(self._add_by_mma, stage, carry))
         return following
+
+    @property
+    def releases_by_thread(self) -> bool:
+        return self.config.cluster_m == self.config.cluster_n == 1
+
+    def _meet(self) -> None:
+        """Before one thread releases a stage for all. Unlike wgmma, m16n8k16 does not keep the warps in step."""
+        if not self.releases_by_thread:
+            sync.sync_warpgroup()
 
     def _add_by_mma(self, stage: Stage, scales: _Scales, decoder: Decoder) -> None:
         def add_span(start: int) -> None:
@@ -191,6 +202,6 @@ class DecodingMainloop(Mainloop[_Scales]):
 
     def finish(self, work: Work) -> None:
         if self._by_mma:
-            sync.sync_warpgroup()
+            self._meet()
         else:
             wgmma.wait(pending=0)

@@ -45,7 +45,7 @@ class PlainMainloop(Mainloop[None]):
         if problem.mean_rows < 384:  # Reading the weights takes as long as multiplying, and clusters only add waiting.
             return _PINGPONG
         # A pair along M reads the weights half as often. A long mainloop dwarfs an epilogue that is not hidden.
-        if problem.k * problem.w_dtype.itemsize < 8192 or problem.n < 256:
+        if problem.k * problem.w_dtype.itemsize < 8192 or problem.n < 256 or problem.is_backward:
             return _PINGPONG_PAIR
         return _WIDE_PAIR if problem.mean_rows < 2048 else dataclasses.replace(_WIDE_PAIR, tile_m=128)
 
