@@ -1,6 +1,8 @@
 """Under differentiation, a Mosaic backend holds an activation and its derivative in its products."""
 
 import functools
+import unittest
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,10 @@ import numpy as np
 from absl.testing import parameterized
 
 import pallas_gemm as pg
+from benchmarks import blocks
+from pallas_gemm import _dispatch
 from pallas_gemm._api.explain import launches_in
-from tests.harness import BF16, F16, F32, ProductTest, on_every_backend, shaped
+from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, on_every_backend, shaped
 from tests.moe_forms import FORMS, gradients
 from tests.moe_oracle import assert_near, inputs, pulled_back
 
@@ -93,21 +97,44 @@ class FusedTraining(ProductTest):
         assert_near(on(self.backend, arrays), on("xla", arrays), 2.0**-7)
 
 
+@unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+class FullSizeTest(parameterized.TestCase):
+    @parameterized.parameters(False, True)
+    def test_bits_repeat(self, gathers):
+        """A race may spoil one fragment in a million, so a small block or a norm over all rows does not show it."""
+        inputs, ids = blocks.make_inputs(blocks.Block(128, 8, 16384, 2048, 768))
+
+        @jax.jit
+        def gradient(inputs):
+            def block(x):
+                return pg.moe(x, *inputs[1:3], ids, inputs.weights, transpose_rhs=True, backend="hopper")
+
+            return jax.vjp(block, inputs.x)[1](inputs.x)[0]
+
+        with mock.patch.object(_dispatch, "wants_to_gather", return_value=gathers):
+            first = gradient(inputs)
+        self.assertEqual([int((gradient(inputs) != first).sum()) for _ in range(50)], [0] * 50)
+
+
 class ChoiceTest(parameterized.TestCase):
     def step(self, width=256, **options):
         weights = shaped(8, 512, 2 * width), shaped(8, width, 512)
         args = shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
         return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
 
-    @parameterized.parameters("sm_90", "sm_100")
-    def test_both_products_of_the_tokens_are_fused(self, arch):
+    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", None))
+    def test_both_products_of_the_tokens_are_fused(self, arch, backend):
         with pg.testing.simulate(arch):
-            self.assertEqual(self.step(), [(3, True), (0, False), (3, True), (0, False)])
+            self.assertEqual(self.step(backend=backend), [(3, True), (0, False), (3, True), (0, False)])
 
-    @parameterized.parameters(({}, False), ({"backend": "hopper"}, True), ({"recipe": "fp8"}, True))
+    @parameterized.parameters(({}, False), ({"backend": "blackwell"}, True), ({"recipe": "fp8"}, True))
     def test_wide_experts_get_a_copy_of_the_tokens_by_default(self, options, gathers):
-        with pg.testing.simulate("sm_90"):
+        with pg.testing.simulate("sm_100"):
             self.assertEqual(self.step(width=768, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
+
+    def test_hopper_writes_several_results_only_when_it_is_named(self):
+        with pg.testing.simulate("sm_90"):
+            self.assertEqual([results for results, _ in self.step()], [0] * 4)
 
     @parameterized.parameters("gelu", "mish", "relu", "softplus", "elu")
     def test_derivatives_of_activations_are_fused(self, name):

@@ -1,6 +1,7 @@
 """The products of an MoE block's training step, at Qwen3's shape."""
 
 import functools
+import re
 import unittest
 
 import jax
@@ -60,7 +61,7 @@ def compile_product(capability, name):
 
 
 def compile_residual(capability):
-    config = HopperConfig(tile_m=160) if capability == 90 else BlackwellConfig()
+    config = HopperConfig(tile_m=160, loads_ahead=True) if capability == 90 else BlackwellConfig()
 
     def product(x, w, residual):
         return pg.matmul(x, w, epilogue=pg.Epilogue(jnp.add, residual), config=config)
@@ -99,6 +100,14 @@ class MachineCodeTest(parameterized.TestCase):
         self.assertEqual(compiled.spilled_bytes, 0)
         if capability == 90:  # If ptxas takes the loop over tiles for divergent, it moves each wgmma's descriptors.
             self.assertLess(max(kernel.count("R2UR") for kernel in compiled.sass.split(".text.")), 100)
+
+    @parameterized.parameters(90, 100)
+    def test_a_fragment_is_read_before_its_slot_is_released(self, capability):
+        """An arrival does not wait for the loads before it."""
+        sass = absent_gpu.process_for(capability).submit(compile_residual, capability).result().sass
+        steps = " ".join(re.findall(r"LDSM|FENCE.VIEW.ASYNC|SYNCS.ARRIVE", sass))
+        self.assertIn("LDSM FENCE", steps)
+        self.assertNotIn("LDSM SYNCS", steps)
 
     @parameterized.parameters(90, 100)
     def test_only_tma_reads_a_residual(self, capability):

@@ -10,6 +10,7 @@ from absl.testing import parameterized
 from jax import lax, test_util
 
 import pallas_gemm as pg
+from pallas_gemm._core.device import current_device
 from tests.harness import BF16, F16, F32, shaped
 from tests.quantized_oracle import random_qarray
 from tests.transform_cases import (
@@ -236,8 +237,9 @@ class DerivativesTest(parameterized.TestCase):
             self.skipTest("it runs the exported program on a CPU")
         case = CASES["interleaved"]
         arrays = case.arrays()
-        triton = jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")  # It has exact float32 on a GPU.
-        exported = jax.export.export(jax.jit(case.ours), platforms=platforms, disabled_checks=[triton])(arrays)
+        targets = "__gpu$xla.gpu.triton", f"pallas_gemm_ffi_{current_device().arch}"  # For exact float32 on a GPU.
+        unchecked = list(map(jax.export.DisabledSafetyCheck.custom_call, targets))
+        exported = jax.export.export(jax.jit(case.ours), platforms=platforms, disabled_checks=unchecked)(arrays)
         self.assert_same_gradient(exported.call, case.plain, arrays)
 
     def test_export_refuses_symbolic_shapes(self):

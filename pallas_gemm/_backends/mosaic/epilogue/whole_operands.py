@@ -114,5 +114,6 @@ class WholeOperands:
             at: fragment_buffer.read(layout, self.rows, boxes, slot * stage.height)
             for (at, _), stage, boxes in zip(self.dtypes, self._stages, buffers.boxes, strict=True)
         }
+        sync.fence_proxy_async()  # Without it the arrival does not wait for these loads, and TMA can overtake them.
         ring.release(slot)
         return fragments
