@@ -10,7 +10,8 @@ os.environ["PALLAS_GEMM_TUNING_FILE"] = os.path.join(os.path.dirname(__file__), 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the slow tests that the default list omits")
+    parser.addoption("--slow", action="store_true", help="also run the whole programs and builds that CI runs")
+    parser.addoption("--exhaustive", action="store_true", help="run every test, whatever the default list says")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_default(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        return False
     if not item.get_closest_marker("exhaustive"):
         return True
     return item.cls is not None and any(entry.names(item.cls, item.name) for entry in default_list.entries())

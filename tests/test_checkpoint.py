@@ -10,6 +10,7 @@ import unittest
 from unittest import mock
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -138,6 +139,7 @@ class FoldersTest(files.FolderTestCase):
             self.assertEqual("%|" in stderr.getvalue(), shown)
 
 
+@pytest.mark.slow
 class OwnProcessTest(files.FolderTestCase):
     def run_check(self, name, devices):
         result = subprocess.run(

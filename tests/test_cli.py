@@ -20,6 +20,7 @@ def run(*argv):
         return cli.main(argv), out.getvalue(), err.getvalue()
 
 
+@pytest.mark.slow
 class CommandTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -19,6 +20,7 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 
 
+@pytest.mark.slow
 class DocsTest(parameterized.TestCase):
     def test_readme_example(self):
         names = {}

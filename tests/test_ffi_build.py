@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import pallas_gemm as pg
@@ -38,6 +39,7 @@ def halved(x, w):
     return pg.matmul(x, w, epilogue=lambda acc: 0.5 * acc)
 
 
+@pytest.mark.slow
 class BuildTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -175,6 +177,7 @@ class HandlerTest(parameterized.TestCase):
 
 
 @unittest.skipIf(compilers.why_none("sm_90"), "needs nvcc")
+@pytest.mark.slow
 class CudaBuildTest(parameterized.TestCase):
     def test_builds_for_hopper_without_spills(self):
         with tempfile.TemporaryDirectory() as folder:

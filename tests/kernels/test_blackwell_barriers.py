@@ -51,6 +51,7 @@ def _present_wait():
 
 
 @pytest.mark.exhaustive(off_device=True)
+@pytest.mark.slow
 class BarrierTest(parameterized.TestCase):
     def product(self, mainloop, without=None):
         """Returns the waits that the kernel has."""

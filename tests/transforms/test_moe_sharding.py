@@ -50,11 +50,13 @@ _IN_EVERY_RUN = {("tokens_and_width", "auto"), ("tokens", "explicit")}
         for kind in ("auto", "explicit", "mixed")
     ],
 )
+@pytest.mark.slow
 def test_on_eight_devices(check, kind):
     with started(check, kind, devices=8) as process:
         output_of(process)
 
 
+@pytest.mark.slow
 def test_two_processes_load_their_own_experts_and_exchange_tokens(tmp_path):
     _, w_in, w_out, _, _ = inputs(**SHARED)
     stacks = dict(zip(("gate", "up", "down"), (*np.split(w_in, 2, axis=-1), w_out), strict=True))

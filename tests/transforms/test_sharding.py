@@ -30,6 +30,7 @@ _LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_DEVICES, reason="this is that process")
 def test_in_a_process_with_eight_devices(request):
     """The count of devices is fixed when JAX starts."""

@@ -32,6 +32,7 @@ def lower_with_gradient(function, *args):
     lower(jax.value_and_grad(lambda *args: function(*args).astype(F32).sum(), range(len(args))), *args)
 
 
+@pytest.mark.slow
 class StrictModesTest(parameterized.TestCase):
     """A fault under any one of the modes is a fault under all three."""
 
