@@ -11,11 +11,9 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from absl.testing import parameterized
-from flax import nnx
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_gemm as pg
-from pallas_gemm import nn
 from pallas_gemm._compat import triton_launcher
 from pallas_gemm._dispatch import jax_changes
 from tests import absent_gpu
@@ -73,6 +71,10 @@ class ChangedJaxTest(parameterized.TestCase):
 
     @unittest.skipUnless(absent_gpu.CAN_COMPILE, "needs the `compile` dependency group")
     def test_adapters_at_decode_step_aside(self):
+        from flax import nnx  # Late, because the newest jax may have no Flax.
+
+        from pallas_gemm import nn
+
         layer = nnx.eval_shape(lambda: nn.MultiLoRA(520, 8, 520, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
 
         def backends(rows):
