@@ -365,6 +365,7 @@ class Block(nnx.Module):
         return x + self.experts(self.attend(x, IDS))
 
 
+@pytest.mark.slow
 class WholeModelTest(MoeTestCase):
     def test_scan(self):
         self.check_scan(None)
