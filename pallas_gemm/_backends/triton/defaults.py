@@ -123,11 +123,8 @@ def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> Tr
     if has_scaled_instructions(device) and has_instruction and why_not_block_scaled(problem, device) is None:
         return _block_scaled(problem, config)
     if format.encoding == FP4:
-        return (
-            _for_e2m1(config, device)
-            if problem.x_dtype.itemsize == 2 and not why_not_packed(problem, device)
-            else config
-        )
+        is_packed = problem.x_dtype.itemsize == 2 and why_not_packed(problem, device) is None
+        return _for_e2m1(config, device) if is_packed else config
     has_pairs = computes_in_pairs(instruction_dtype(problem, device), device)
     if format.bits == 4:  # A few rows' sums can take the scales.
         is_shorter = has_pairs or (has_few_rows and (format.block_k or 0) >= config.tile_k)

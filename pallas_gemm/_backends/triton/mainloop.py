@@ -1,7 +1,7 @@
 """Sums a tile's products over K."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,11 @@ type _Sums = list[jax.Array]  # One for each strip of weights.
 type _Scales = list[jax.Array | None]
 
 
+class _Operand(NamedTuple):
+    tile: jax.Array
+    sum_scales: jax.Array | None
+
+
 def _factors(scales: tuple[jax.Array | None, ...]) -> list[jax.Array]:
     """Shapes the scales of a tile's rows and of its columns so that they broadcast."""
     return [jnp.expand_dims(each, 1 - axis) for axis, each in enumerate(scales) if each is not None]
@@ -30,21 +35,29 @@ def _factor(plan: Plan, of_x: jax.Array | None, of_w: jax.Array | None) -> jax.A
 def sums(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar) -> _Sums:
     """The sums of the steps from `first` to `end`, as the matrix instruction holds them."""
     zeros = [jnp.zeros(plan.ordered(x.size, w.size), jnp.float32) for w in weights]
+    if not plan.steps:
+        return zeros
+    if plan.config.block_scaled:
+        return _block_scaled_steps(plan, x, weights, first, end, zeros)
     loop = _two_products_a_step if plan.terms < plan.config.tile_k else _one_product_a_step
-    return loop(plan, x, weights, first, end, zeros) if plan.steps else zeros
+    return loop(plan, x, weights, first, end, zeros)
+
+
+def _block_scaled_steps(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar, zeros: _Sums) -> _Sums:
+    def add_step(step: Scalar, totals: _Sums) -> _Sums:
+        rows = x.stored(step)
+        pairs = [plan.ordered(rows, w.stored(step)) for w in weights]
+        return [multiply_add_scaled(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
+
+    return lax.fori_loop(first, end, add_step, zeros)
 
 
 def _one_product_a_step(plan: Plan, x: Strip, weights: list[Strip], first: Scalar, end: Scalar, zeros: _Sums) -> _Sums:
     tf32, strips = bool(allows_tf32(plan.problem.precision)), [x, *weights]
 
-    def operand(strip: Strip, step: Scalar, scales: jax.Array | None) -> Any:
-        return strip.stored(step) if plan.config.block_scaled else (strip.tile(step, scales), strip.sum_scales(step))
-
-    def add(x: Any, w: Any, total: jax.Array) -> jax.Array:
-        if plan.config.block_scaled:
-            return multiply_add_scaled(*plan.ordered(x, w), total)
-        left, right = plan.ordered(x[0], w[0])
-        if (factor := _factor(plan, x[1], w[1])) is None:
+    def add(x: _Operand, w: _Operand, total: jax.Array) -> jax.Array:
+        left, right = plan.ordered(x.tile, w.tile)
+        if (factor := _factor(plan, x.sum_scales, w.sum_scales)) is None:
             return multiply_add(left, right.T, total, tf32=tf32)
         return scale_add(multiply_add(left, right.T, tf32=tf32), factor, total)
 
@@ -53,7 +66,8 @@ def _one_product_a_step(plan: Plan, x: Strip, weights: list[Strip], first: Scala
 
     def add_step(step: Scalar, state: tuple[_Sums, _Scales]) -> tuple[_Sums, _Scales]:
         (totals, scales), next_scales = state, early(step + 1)
-        rows, *columns = (operand(strip, step, own) for strip, own in zip(strips, scales, strict=True))
+        with_scales = zip(strips, scales, strict=True)
+        rows, *columns = (_Operand(strip.tile(step, own), strip.sum_scales(step)) for strip, own in with_scales)
         return [add(rows, *pair) for pair in zip(columns, totals, strict=True)], next_scales
 
     return lax.fori_loop(first, end, add_step, (zeros, early(first)))[0]
