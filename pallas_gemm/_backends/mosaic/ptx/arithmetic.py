@@ -39,11 +39,6 @@ def prmt_zip(first: Int, second: Int) -> list[Int]:
     return [Int(asm(text, first, second, returns=integer_type(), pure=True)) for text in texts]
 
 
-def mul_lo(value: Int, factor: int) -> Int:
-    """Stays a product, which runs beside logic operations. LLVM would make it more of those."""
-    return Int(asm(f"mul.lo.u32 $0, $1, {factor};", value, returns=integer_type(), pure=True))
-
-
 def widen_float4_pair(bits: Int, shift: int, factors: Sequence[Int]) -> Int:
     """Two e2m1 values 16 bits apart, as bfloat16s 2^-126 times as large, and then times each pair of `factors`.
 
