@@ -87,7 +87,7 @@ class Split:
 
     def index(self, label: str) -> Any:
         """Which shard this device has. If the shards of `label` travel, a vector with an entry for each that came."""
-        index = lax.axis_index(self.axes[label]) if label in self.axes else 0
+        index: Any = lax.axis_index(self.axes[label]) if label in self.axes else 0
         if not self.travels((label,)):
             return index
         peers = np.indices([self.mesh.shape[name] for name in self.shared], np.int32).reshape(len(self.shared), -1)
