@@ -13,6 +13,7 @@ import pallas_gemm as pg
 from pallas_gemm import _dispatch
 from pallas_gemm._backends import triton
 from pallas_gemm._backends.triton import compilers
+from pallas_gemm._backends.triton.plan import Plan
 from pallas_gemm.configs import TritonConfig
 from tests.contract.test_quantized import BLOCKWISE, FP8_FORMATS
 from tests.harness import BF16, F32, shaped, stored
@@ -232,6 +233,16 @@ class PackageMachineCodeTest(MachineCodeTest):
         builds = compile_with_package(arch, functools.partial(pg.matmul, config=config), *operands)
         self.assertEqual([build.spills for build in builds], [0, 0])
         self.assertNotRegex(builds[0].assembly + builds[1].assembly, r"atomic|ATOM|\bRED")
+
+    @parameterized.parameters(
+        ("sm_90", ("nvfp4", "nvfp4")), ("sm_90", ("mxfp4", "bfloat16")), ("sm_80", ("bfloat16", "int4_1x32"))
+    )
+    def test_the_bound_has_room_for_a_decoded_tile(self, arch, kinds):
+        config = TritonConfig(tile_m=64, tile_n=64, tile_k=64, stages=2, packed_decode=True, swap_operands=True)
+        with mock.patch.object(_dispatch, "choose", wraps=_dispatch.choose) as choose:
+            build = self.compiled(arch, *grouped(kinds, 4096, 2048, 2048, config=config))
+        plan = Plan(choose.call_args.args[0], config, device_named(arch))
+        self.assertLessEqual(build.shared_bytes, plan.pipeline_bytes)
 
     def test_gated_product_fits_on_sm_100(self):
         """There the package's Triton takes more shared memory than XLA's."""

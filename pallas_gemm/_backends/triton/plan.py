@@ -146,6 +146,13 @@ class Plan:
         return self.config.tile_m * self.out_columns * itemsize // (2 if self.device.platform == "cuda" else 1)
 
     @property
+    def _decodes_w_in_registers(self) -> bool:
+        """Only e2m1 on the instruction's left side does so on every chip. A decoded `x` would take the room saved."""
+        config, format = self.config, self.problem.w_format
+        is_e2m1 = format is not None and format.encoding == FP4 and can_be_packed(format, self.problem, self.device)
+        return is_e2m1 and self.problem.x_format is None and config.packed_decode and config.swap_operands
+
+    @property
     def pipeline_bytes(self) -> int:
         """A bound on the mainloop's shared memory: its buffers, and one more for each operand that is converted."""
         problem, config = self.problem, self.config
@@ -154,15 +161,9 @@ class Plan:
         buffers, total = max(config.stages - in_registers, 1), 0
         # For mma.sync, the package's Triton passes `x`, and weights that are [K, N], through one more buffer.
         copies = uses_mma_sync(self.device) and uses_package(config)
-        for rows, dtype, format, is_k_major, is_copied in (
-            (config.tile_m, problem.x_dtype, problem.x_format, True, copies),
-            (
-                config.tile_n,
-                problem.w_dtype,
-                problem.w_format,
-                problem.transpose_rhs,
-                copies and not problem.transpose_rhs,
-            ),
+        for is_w, rows, dtype, format, is_k_major in (
+            (False, config.tile_m, problem.x_dtype, problem.x_format, True),
+            (True, config.tile_n, problem.w_dtype, problem.w_format, problem.transpose_rhs),
         ):
             row_bytes = config.tile_k * dtype.itemsize
             if format is not None:
@@ -174,7 +175,8 @@ class Plan:
             total += buffers * rows * row_bytes
             is_transposed = not is_k_major and self.dtype.itemsize != 2 and self.device.capability >= 90
             is_decoded = dtype.itemsize != self.dtype.itemsize or bool(format and not fp8_meets_fp8(problem))
-            is_decoded &= not (config.packed_decode and config.swap_operands)
+            is_decoded &= not (is_w and self._decodes_w_in_registers)
+            is_copied = copies and not (is_w and is_k_major)
             if (is_decoded or is_transposed or is_copied) and not self.multiplies_mx_as_stored:
                 total += rows * config.tile_k * self.dtype.itemsize
             elif self.widens_e2m1 and dtype == UINT8:
