@@ -1,4 +1,4 @@
-"""Asynchronous copies. A load spoils its target at once and fills it late, and a store reads its source late."""
+"""Asynchronous copies. A load spoils its target at once and fills it late. A store reads its source early and late."""
 
 import functools
 import re
@@ -76,7 +76,8 @@ def _copy_box(warp, instruction):
     tensor_map, address = launch.spec.tensor_maps[tensor_map], warp.scalar_address(shared)
     start = [(each + 2**31) % 2**32 - 2**31 for each in reversed(start)]
     if is_store:
-        warp.stores.add(functools.partial(tensor_map.store, launch.memory, start, warp.block, address))
+        reading = tensor_map.read(warp.block, address)
+        warp.stores.add(functools.partial(tensor_map.store, launch.memory, start, warp.block, address, reading))
         return
     if "multicast::cluster" in instruction.parts:
         blocks = warp.cluster.named_by(warp.scalar(instruction.operands[3]))
@@ -93,7 +94,13 @@ def _wait_for_stores(warp, instruction):
         store()
 
 
+def _fence(warp, instruction):
+    """It also covers the writes of warps that it has not waited for, which a GPU does not promise."""
+    warp.block.unfenced = None
+
+
 INSTRUCTIONS = {
+    "fence.proxy.async": _fence,
     "cp.async.ca": _copy,
     "cp.async.cg": _copy,
     "cp.async.commit_group": lambda warp, instruction: warp.copies.commit(),

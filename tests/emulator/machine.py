@@ -23,6 +23,11 @@ def require(condition, message):
         raise KernelFault(message)
 
 
+def spoiled(first, last):
+    """Of two readings of integers, with POISON where they differ."""
+    return np.where(first == last, first, ~(first & 0))
+
+
 def swizzled(addresses, swizzle):
     """Units of 16 bytes are permuted by the address's bits from 7 on [5.5.7]. A swizzle of 16 is none."""
     return addresses ^ (addresses >> 7 & swizzle // 16 - 1) << 4
@@ -43,6 +48,10 @@ class _Memory:
         for lanes, units, indices in self._places(addresses, size):
             require(units.flags.writeable, "a store into an input")
             units[indices] = data[lanes]
+            self._wrote(addresses[lanes], indices, size)
+
+    def _wrote(self, addresses, indices, size):
+        pass
 
     def _places(self, addresses, size):
         listed = addresses.tolist()
@@ -131,6 +140,9 @@ class Cluster(_Memory):
     def region(self, rank):
         return self.block(rank).shared
 
+    def _wrote(self, addresses, indices, size):
+        self.block(int(addresses[0]) >> RANK_SHIFT).mark_unfenced(indices, size)
+
     def barrier(self, address):
         return self.block(address >> RANK_SHIFT).barrier(address)
 
@@ -143,6 +155,7 @@ class Block:
     def __init__(self, cluster, rank, spec):
         self.cluster, self.rank = cluster, rank
         self._shared = np.full(FIRST_SHARED + spec.shared_bytes, POISON, np.uint8)
+        self.unfenced = None  # POISON wherever a thread has written since the last proxy fence.
         self.barriers, self.meetings, self.wgmmas = {}, {}, {}
         self.tensor_memory = None
         self.live_warps = spec.threads // 32
@@ -151,6 +164,15 @@ class Block:
     def shared(self):
         require(self.live_warps, "a block's shared memory is used after it has exited")
         return self._shared
+
+    def mark_unfenced(self, indices, size):
+        if self.unfenced is None:
+            self.unfenced = np.zeros_like(self._shared)
+        self.unfenced[: len(self.unfenced) // size * size].reshape(-1, size)[indices] = POISON
+
+    def in_async_proxy(self, start, end):
+        """Shared memory as TMA and the tensor cores see it: a thread's write reaches them only through a fence."""
+        return self.shared[start:end] if self.unfenced is None else self.shared[start:end] | self.unfenced[start:end]
 
     def barrier(self, address):
         require(self.live_warps, "a barrier is used after its block has exited")

@@ -36,7 +36,7 @@ def in_shared(block, descriptor, swizzle, lines, size, row_bytes=32, transposed=
     indices, span = _layout(start % _PATTERN_BYTES, leading, stride, swizzle, lines, size, row_bytes, bool(transposed))
     base = start - start % _PATTERN_BYTES
     require(FIRST_SHARED <= base <= len(block.shared) - span, "a matrix lies outside shared memory")
-    return block.shared[base : base + span].view(f"u{size}").take(indices)
+    return block.in_async_proxy(base, base + span).view(f"u{size}").take(indices)
 
 
 @functools.cache

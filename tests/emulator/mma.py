@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.emulator import matrices
 from tests.emulator.arithmetic import FLOATS
-from tests.emulator.machine import Barrier, Unmodelled, require
+from tests.emulator.machine import Barrier, Unmodelled, require, spoiled
 from tests.emulator.program import elements
 
 _TYPES = {"tf32": FLOATS["f32"], **{kind: FLOATS[kind] for kind in ("f16", "bf16", "e4m3", "e5m2")}}
@@ -81,14 +81,10 @@ class _Wgmma:
         if self._numbers is None:
             readings = zip(self._first_reading, self._read(), self._operands, strict=True)
             self._numbers = [
-                matrices.numbers(first if first.tobytes() == last.tobytes() else _spoiled(first, last), dtype)
+                matrices.numbers(first if first.tobytes() == last.tobytes() else spoiled(first, last), dtype)
                 for first, last, (_, dtype, _) in readings
             ]
         return self._numbers
-
-
-def _spoiled(first, last):
-    return np.where(first == last, first, ~(first & 0))
 
 
 def _issue(warp, instruction):

@@ -27,6 +27,8 @@ class FaultTest(ProductTest):
         ("sums_read_early", _HOPPER, r"(wgmma\.wait_group\S*) 0", r"\1 1", _WRONG),
         ("stage_released_early", _HOPPER, r"(wgmma\.wait_group\S*) 1", r"\1 2", f"{_WRONG}|a deadlock"),
         ("store_never_waited_for", _HOPPER, r"cp\.async\.bulk\.wait_group[^;]*;", "", "exits before its stores"),
+        ("store_not_fenced", _HOPPER, r"fence\.proxy\.async[^;]*;", "", _WRONG),
+        ("store_sent_early", _HOPPER, r"(fence\.proxy\.async[^;]*;(?s:.*?))bar(?:rier)?\.sync[^;]*;", r"\1", _WRONG),
         ("bytes_never_expected", _HOPPER, r"arrive\.expect_tx(\S* _, \S*), \S*;", r"arrive\1;", "a deadlock"),
         ("copies_not_waited_for", _SKINNY, r"cp\.async\.mbarrier\.arrive\.noinc(\S*)", r"mbarrier.arrive\1 _,", _WRONG),
         ("sums_sent_to_no_block", _SKINNY, r"(mapa\S* \S* \S*) \S*;", r"\1 2;", "no block has this rank"),

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tests.emulator.machine import FIRST_SHARED, POISON, RANK_SHIFT, require, swizzled
+from tests.emulator.machine import FIRST_SHARED, POISON, RANK_SHIFT, require, spoiled, swizzled
 
 _PATTERN_BYTES = 1024  # Every swizzle repeats after them.
 
@@ -36,12 +36,13 @@ class TensorMap:
         return math.prod(self.box) * self.itemsize
 
     def _in_shared(self, block, address):
-        """Shared memory in units of 16 bytes, and the indices of the box's."""
-        address, shared = address % 2**RANK_SHIFT, block.shared
+        """The bytes around the box, and the indices of the box's among their units of 16."""
+        address = address % 2**RANK_SHIFT
         require(address % 128 == 0, "a box is misaligned")
-        require(FIRST_SHARED <= address <= len(shared) - self.box_bytes, "a box lies outside shared memory")
-        units = shared[address // _PATTERN_BYTES * _PATTERN_BYTES : len(shared) // 16 * 16].view("V16")
-        return units, _units(address % _PATTERN_BYTES, self.box_bytes // 16, self.swizzle)
+        require(FIRST_SHARED <= address <= len(block.shared) - self.box_bytes, "a box lies outside shared memory")
+        start, within = address - address % _PATTERN_BYTES, address % _PATTERN_BYTES
+        end = min(address + self.box_bytes + _PATTERN_BYTES, len(block.shared)) // 16 * 16
+        return slice(start, end), _units(within, self.box_bytes // 16, self.swizzle)
 
     def _in_global(self, memory, start):
         """The part of the tensor that the box covers, and which part of the box that is [5.5.3]."""
@@ -61,19 +62,26 @@ class TensorMap:
 
     def spoil(self, block, address):
         """From the start of a load to its end, its target may hold anything."""
-        units, indices = self._in_shared(block, address)
-        units[indices] = bytes([POISON] * 16)
+        span, indices = self._in_shared(block, address)
+        block.shared[span].view("V16")[indices] = bytes([POISON] * 16)
 
     def load(self, memory, start, block, address, barrier):
         require(memory.offset(self.base) >= 0, "a load's tensor starts before its argument, which can fault")
         (tensor, part), box = self._in_global(memory, start), np.zeros(self.box, f"u{self.itemsize}")
         box[part] = tensor
-        units, indices = self._in_shared(block, address)
-        units[indices] = box.reshape(-1).view("V16")
+        span, indices = self._in_shared(block, address)
+        block.shared[span].view("V16")[indices] = box.reshape(-1).view("V16")
+        if block.unfenced is not None:
+            block.unfenced[span].view("V16")[indices] = bytes(16)
         block.barrier(barrier).update(bytes=-self.box_bytes)
 
-    def store(self, memory, start, block, address):
+    def read(self, block, address):
+        span, indices = self._in_shared(block, address)
+        units = block.in_async_proxy(span.start, span.stop).view("V16")
+        return units[indices].view(f"u{self.itemsize}").reshape(self.box)
+
+    def store(self, memory, start, block, address, first_reading):
         require(min(start) >= 0, "a stored box starts before the tensor")
-        (tensor, part), (units, indices) = self._in_global(memory, start), self._in_shared(block, address)
+        tensor, part = self._in_global(memory, start)
         require(tensor.flags.writeable, "a store into an input")
-        tensor[...] = units[indices].view(tensor.dtype).reshape(self.box)[part]
+        tensor[...] = spoiled(first_reading, self.read(block, address))[part]
