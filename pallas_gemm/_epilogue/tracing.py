@@ -1,5 +1,6 @@
 """Reads an epilogue's jaxpr: refuses one that mixes elements, and turns a simple one into a Program."""
 
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,13 @@ def _called_jaxpr(eqn: core.JaxprEqn) -> tuple[core.Jaxpr, Sequence[Any]] | None
         return None
     inner: Any = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
     return getattr(inner, "jaxpr", inner), getattr(inner, "consts", ())
+
+
+def _is_gaussian(jaxpr: core.Jaxpr) -> bool:
+    """Whether it is the exp(-x * x) in JAX's derivative of erf, whose last bits take steps that kernels lack."""
+    source = jaxpr.debug_info
+    is_of_jax = pathlib.Path(source.func_filename or "").is_relative_to(jax.__path__[0])
+    return is_of_jax and source.func_name == "exp_neg_sq"
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
@@ -182,7 +190,9 @@ class _Builder:
 
         for eqn in jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]
-            if called := _called_jaxpr(eqn):
+            if (called := _called_jaxpr(eqn)) and _is_gaussian(called[0]):
+                outputs = [self.gaussian(inputs[0], _dtype(eqn.outvars[0]))]
+            elif called:
                 inner, consts = called
                 inputs += [self.constant(const, const.dtype) for const in consts]
                 outputs = self.inline(inner, dict(zip([*inner.invars, *inner.constvars], inputs, strict=True)))
@@ -227,6 +237,10 @@ class _Builder:
         if any(atom.aval.dtype != input_dtype for atom in eqn.invars) or dtype not in (input_dtype, bool):
             raise _Unfusable(f"kernels have no {name} on mixed types")
         return step(name, *inputs)
+
+    def gaussian(self, x: Atom, dtype: np.dtype) -> Atom:
+        exponent = self.add("neg", (self.power(x, 2, dtype),), dtype, dtype)
+        return self.add("exp", (exponent,), dtype, dtype)
 
     def power(self, base: Atom, exponent: int, dtype: np.dtype) -> Atom:
         one = Constant.of(1, dtype)

@@ -8,7 +8,7 @@ from jax import lax, nn
 
 import pallas_gemm as pg
 from pallas_gemm._epilogue.program import FLOAT_STEPS, INTEGER_STEPS
-from pallas_gemm._epilogue.tracing import to_program
+from pallas_gemm._epilogue.tracing import programs_of, to_program
 from tests.harness import BF16, F16, F32, ProductTest, on_every_backend
 
 ACTIVATIONS = {
@@ -88,3 +88,16 @@ class FusionTest(parameterized.TestCase):
         programs = [to_program(jax.make_jaxpr(fn)(np.zeros(4, np.float32)).jaxpr, ()) for fn in FUNCTIONS.values()]
         used = {step.name for program in programs for step in program.steps}
         self.assertEmpty((FLOAT_STEPS | INTEGER_STEPS) - used)
+
+    def test_the_derivative_of_erf(self):
+        x, derivative = np.float32([*np.linspace(-9, 9, 37), np.inf, np.nan]), jax.vmap(jax.grad(lax.erf))
+        [program] = programs_of(lambda x: [derivative(x)], x)
+        np.testing.assert_allclose(program(x), 2 / np.sqrt(np.pi) * np.exp(-(x.astype(float) ** 2)), rtol=1e-5)
+
+    def test_a_function_named_like_one_of_jax_keeps_its_meaning(self):
+        @jax.jit
+        def exp_neg_sq(x):
+            return 2 * x
+
+        [program] = programs_of(lambda x: [exp_neg_sq(x)], x := np.float32([3]))
+        self.assertEqual(program(x), 6)
