@@ -9,6 +9,7 @@ from jax._src import config
 from jax._src.core import mem_kind_to_space
 from jax._src.interpreters import partial_eval
 from jax.extend import core
+from jax.extend.core import primitives
 
 
 def transposable_checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,8 +55,7 @@ def count_as_dot(primitive: core.Primitive, as_dot: Callable[..., Dot | None]) -
 
     def rule(policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], eqn: core.JaxprEqn) -> Any:
         """Returns the equation of each pass, which results are unknown and at hand in the second, and its residuals."""
-        yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
-        missing = [var for var, has in zip(eqn.invars, at_hand, strict=True) if isinstance(var, core.Var) and not has]
+        yes, no, missing = [True] * len(eqn.outvars), [False] * len(eqn.outvars), _missing(eqn.invars, at_hand)
         if any(unknown):
             return None, eqn, yes, yes, missing
         case = partial_eval.ensure_enum(verdict(policy, eqn))
@@ -65,6 +65,31 @@ def count_as_dot(primitive: core.Primitive, as_dot: Callable[..., Dot | None]) -
         return (eqn, None, no, no, []) if case is partial_eval.Saveable else (eqn, eqn, no, yes, missing)
 
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def repeat_generally_if_named(primitive: core.Primitive) -> None:
+    """Where a policy keeps the equation's `name`, the second pass runs its jaxpr `general` on its first operands."""
+
+    def rule(policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], eqn: core.JaxprEqn) -> Any:
+        general, again, yes = eqn.params["general"], eqn, [True] * len(eqn.outvars)
+        case = partial_eval.ensure_enum(policy(primitives.name_p, eqn.outvars[0].aval, name=eqn.params["name"]))
+        if case is not partial_eval.Recompute:
+            inputs = eqn.invars[: len(general.in_avals)]
+            again = _as_equation(core.jaxpr_as_fun(general), inputs, eqn).replace(outvars=eqn.outvars)
+        missing = _missing(again.invars, at_hand[: len(again.invars)])
+        return None if any(unknown) else eqn, again, [any(unknown)] * len(yes), yes, missing
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def _missing(inputs: Sequence[Any], at_hand: Sequence[bool]) -> list[core.Var]:
+    return [var for var, has in zip(inputs, at_hand, strict=True) if isinstance(var, core.Var) and not has]
+
+
+def _as_equation(function: Callable[..., Any], inputs: Sequence[Any], like: core.JaxprEqn) -> core.JaxprEqn:
+    with like.ctx.manager:
+        [call] = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in inputs)).eqns
+    return call.replace(invars=list(inputs), source_info=like.source_info)
 
 
 def _offloaded(eqn: core.JaxprEqn, source: str, target: str) -> tuple[core.JaxprEqn, core.JaxprEqn]:
@@ -77,12 +102,7 @@ def _offloaded(eqn: core.JaxprEqn, source: str, target: str) -> tuple[core.Jaxpr
         results = eqn.primitive.bind(*operands, **eqn.params)
         return [*results, *moved(results, target)]
 
-    def as_equation(function: Callable[..., Any], inputs: Sequence[Any]) -> core.JaxprEqn:
-        with eqn.ctx.manager:
-            [call] = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in inputs)).eqns
-        return call.replace(invars=list(inputs), source_info=eqn.source_info)
-
-    forward = as_equation(and_send, eqn.invars)
+    forward = _as_equation(and_send, eqn.invars, eqn)
     sent = forward.outvars[len(eqn.outvars) :]
-    backward = as_equation(lambda *sent: moved(sent, source), sent)
+    backward = _as_equation(lambda *sent: moved(sent, source), sent, eqn)
     return forward.replace(outvars=[*eqn.outvars, *sent]), backward.replace(outvars=eqn.outvars)

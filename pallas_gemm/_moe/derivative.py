@@ -22,7 +22,7 @@ from pallas_gemm._moe.backward import Kept, weighted_hidden
 from pallas_gemm._moe.experts import Block, Values
 from pallas_gemm._primitives import array_types, bilinear, extended, unfused
 from pallas_gemm._primitives.changes import is_change, jvp_where
-from pallas_gemm._primitives.shortcut import is_on_one_device, with_transpose
+from pallas_gemm._primitives.shortcut import already_made, is_on_one_device, with_transpose
 
 PRE_ACTIVATION = "pallas_gemm.moe.pre_activation"
 
@@ -86,7 +86,8 @@ def _hidden_and_sums(block: Block, values: Values) -> tuple[jax.Array, list[jax.
 
     if not block.first.unfused and (fused := extended.keeping_sums(block.first, arrays, dtype, gather)):
         hidden, *kept = fused(apart)
-        return hidden, checkpoint_name(kept, PRE_ACTIVATION)
+        kept = checkpoint_name(kept, PRE_ACTIVATION)
+        return already_made(hidden, lambda: block.activate(kept, values.sides, values), PRE_ACTIVATION), kept
     kept = checkpoint_name(sums(), PRE_ACTIVATION)
     return block.activate(kept, values.sides, values), kept
 

@@ -48,6 +48,12 @@ def take_shortcut[T](shortcut: Shortcut, arrays: Any, general: Callable[[], T]) 
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
+def already_made(value: jax.Array, general: Callable[[], jax.Array], name: str) -> jax.Array:
+    """`value`, which must mean the same as `general()`. A checkpoint that keeps `name` makes it again by `general`."""
+    closed, inputs = jax_tracing.separate_consts(jax.make_jaxpr(general)())
+    return _made.bind(*inputs, value, general=closed, name=name)[0]
+
+
 def with_transpose[K, T](
     linear: Callable[[K, T], jax.Array], transpose: Callable[[K, T, jax.Array], T], known: K, changes: T
 ) -> jax.Array:
@@ -132,6 +138,9 @@ def _define(name: str, transpose: Callable[..., list[Any]]) -> core.Primitive:
 
 _to_result = _define("pallas_gemm_shortcut", _transpose)
 _to_transpose = _define("pallas_gemm_linear", _own_transpose)
+_made = _define("pallas_gemm_made", _transpose)
 remat.count_as_dot(_to_result, _as_dot)
+remat.repeat_generally_if_named(_made)
+mlir.register_lowering(_made, lambda _, *values, **__: values[-1:])
 for _platform in ("cpu", "cuda", "rocm"):
     mlir.register_lowering(_to_result, functools.partial(_lower, _platform), platform=_platform)

@@ -14,10 +14,19 @@ from benchmarks import blocks
 from pallas_gemm import _dispatch
 from pallas_gemm._api.explain import launches_in
 from tests.harness import BF16, F16, F32, ON_HOPPER, ProductTest, on_every_backend, shaped
-from tests.moe_forms import FORMS, gradients
+from tests.moe_forms import FORMS, Form, gradients
 from tests.moe_oracle import assert_near, inputs, pulled_back
 
 ROUNDED_OFTEN = 2.0**-5
+_NAME = "pallas_gemm.moe.pre_activation"
+_KEEP = jax.checkpoint_policies.save_only_these_names(_NAME)
+_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[], names_which_can_be_offloaded=[_NAME], offload_src="device", offload_dst="pinned_host"
+)
+
+
+def _exact_gelu(x):
+    return jax.nn.gelu(x, approximate=False)
 
 
 def extensions(function, *args):
@@ -59,6 +68,20 @@ class FusedTraining(ProductTest):
         form = FORMS["halves"]
         ours = gradients(functools.partial(form.ours, backend=self.backend), form.arrays(BF16), how)
         assert_near(ours, gradients(form.plain, form.arrays(BF16), how), ROUNDED_OFTEN)
+
+    @parameterized.parameters("pair", "gpt_oss", "operands")
+    def test_a_checkpoint_makes_the_activation_from_the_kept_sums(self, name):
+        form = FORMS[name]
+        arrays = form.arrays(BF16)
+        changing = {key: arrays[key] for key in ("x", "w_out")}
+        layer = jax.checkpoint(lambda some: jnp.square(form.ours(arrays | some, backend=self.backend)), policy=_KEEP)
+        expected = gradients(lambda some: jnp.square(form.plain(arrays | some)), changing)
+        assert_near(gradients(layer, changing)[1], expected[1], ROUNDED_OFTEN)
+
+    def test_block_with_exact_gelu(self):
+        form = Form(lambda a: {"activation": _exact_gelu}, lambda a, sums: _exact_gelu(sums), gated=False)
+        ours = gradients(functools.partial(form.ours, backend=self.backend), form.arrays(BF16))
+        assert_near(ours[1], gradients(form.plain, form.arrays(BF16))[1], ROUNDED_OFTEN)
 
     def test_block_under_the_recipe(self):
         args = inputs((9,), 2, 3, 128, 128, BF16)
@@ -117,9 +140,12 @@ class FullSizeTest(parameterized.TestCase):
 
 
 class ChoiceTest(parameterized.TestCase):
-    def step(self, width=256, **options):
+    def arguments(self, width=256):
         weights = shaped(8, 512, 2 * width), shaped(8, width, 512)
-        args = shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
+        return shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
+
+    def step(self, width=256, **options):
+        args = self.arguments(width)
         return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
 
     @parameterized.parameters(("sm_90", "hopper"), ("sm_100", None))
@@ -136,9 +162,9 @@ class ChoiceTest(parameterized.TestCase):
         with pg.testing.simulate("sm_90"):
             self.assertEqual([results for results, _ in self.step()], [0] * 4)
 
-    @parameterized.parameters("gelu", "mish", "relu", "softplus", "elu")
-    def test_derivatives_of_activations_are_fused(self, name):
-        activation = pg.Epilogue(lambda gate, up: getattr(jax.nn, name)(gate) * up, gated="halves")
+    @parameterized.parameters(jax.nn.gelu, _exact_gelu, jax.nn.mish, jax.nn.relu, jax.nn.softplus, jax.nn.elu)
+    def test_derivatives_of_activations_are_fused(self, function):
+        activation = pg.Epilogue(lambda gate, up: function(gate) * up, gated="halves")
         with pg.testing.simulate("sm_100"):
             self.assertEqual(self.step(activation=activation)[2], (3, True))
 
@@ -152,6 +178,13 @@ class ChoiceTest(parameterized.TestCase):
         with pg.testing.simulate(arch):
             *_, (of_in, _), (of_out, _) = launches_in(jax.make_jaxpr(jax.grad(total))(*args).jaxpr)
         self.assertEqual((of_in.gathers, of_out.gathers), ((gathers, False), (False, gathers)))
+
+    @parameterized.parameters((_KEEP, 1), (_OFFLOAD, 1), (None, 2))
+    def test_the_name_spares_the_first_product_though_the_result_is_read(self, policy, first_products):
+        layer = jax.checkpoint(lambda *args: jnp.sin(pg.moe(*args)).astype(F32).sum(), policy=policy)
+        with pg.testing.simulate("sm_100"):
+            found = extensions(jax.value_and_grad(layer), *self.arguments())
+        self.assertLen(found, first_products + 4)  # The second runs twice, and two make `dx`.
 
     def test_a_dots_policy_keeps_a_fused_product(self):
         def total(x, w):
