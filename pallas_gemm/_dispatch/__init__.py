@@ -122,8 +122,6 @@ def choose_extended(
     """The backend of `plain`, which is the product without the extensions, if it can also run `problem`."""
     choice = choose(plain, device, backend, config)
     candidate = load_backend(choice.backend)
-    if backend is None and choice.backend == "hopper" and len(problem.results) > 1:
-        return None  # A race in these has a fix that no GPU has confirmed. See docs/training.md.
     if not hasattr(candidate, "run_extended") or candidate.why_not_extended(problem, device):
         return None
     its_config = config or candidate.default_config(problem, device)

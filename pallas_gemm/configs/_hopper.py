@@ -24,8 +24,6 @@ class HopperConfig(Config):
         do the limits of `tile_m` and `tile_n`; that is for dense, ungated products with plain `[N, K]` weights.
       split_k: Blocks that share a tile's K, for a product without groups whose tiles are too few for the GPU.
         They form a cluster, and add their sums in a fixed order.
-      loads_ahead: TMA loads an epilogue's whole `[M, N]` operands, such as a residual, ahead of their use, if their
-        rows are aligned to 16 bytes, K is not split, and `stages` leaves room. See the caution in docs/training.md.
     """
 
     backend: ClassVar[str] = "hopper"
@@ -41,4 +39,3 @@ class HopperConfig(Config):
     sort_groups: bool = False
     swap: bool = True
     split_k: int = 1
-    loads_ahead: bool = False

@@ -148,19 +148,15 @@ class ChoiceTest(parameterized.TestCase):
         args = self.arguments(width)
         return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
 
-    @parameterized.parameters(("sm_90", "hopper"), ("sm_100", None))
-    def test_both_products_of_the_tokens_are_fused(self, arch, backend):
+    @parameterized.parameters("sm_90", "sm_100")
+    def test_both_products_of_the_tokens_are_fused(self, arch):
         with pg.testing.simulate(arch):
-            self.assertEqual(self.step(backend=backend), [(3, True), (0, False), (3, True), (0, False)])
+            self.assertEqual(self.step(), [(3, True), (0, False), (3, True), (0, False)])
 
     @parameterized.parameters(({}, False), ({"backend": "blackwell"}, True), ({"recipe": "fp8"}, True))
     def test_wide_experts_get_a_copy_of_the_tokens_by_default(self, options, gathers):
         with pg.testing.simulate("sm_100"):
             self.assertEqual(self.step(width=768, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
-
-    def test_hopper_writes_several_results_only_when_it_is_named(self):
-        with pg.testing.simulate("sm_90"):
-            self.assertEqual([results for results, _ in self.step()], [0] * 4)
 
     @parameterized.parameters(jax.nn.gelu, _exact_gelu, jax.nn.mish, jax.nn.relu, jax.nn.softplus, jax.nn.elu)
     def test_derivatives_of_activations_are_fused(self, function):

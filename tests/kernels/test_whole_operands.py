@@ -12,10 +12,6 @@ from tests.extended_products import ExtendedTest, needs_blackwell_or_no_gpu, poi
 from tests.harness import BF16, F16, F32, also_emulated
 
 
-def _ahead(**fields):
-    return HopperConfig(loads_ahead=True, **fields)
-
-
 class WholeOperandsTest(ExtendedTest):
     def assert_loaded_by_tma(self, *operands):
         """Each has a tensor map, as do `x`, `w` and the result."""
@@ -69,9 +65,9 @@ class HopperWholeOperandsTest(WholeOperandsTest):
     backend = "hopper"
 
     @parameterized.named_parameters(
-        ("pingpong", _ahead(tile_m=80), {}),
-        ("shared", _ahead(tile_m=48, tile_n=256, pingpong=False, cluster_m=2), {"dtypes": (F16, BF16)}),
-        ("interleaved", _ahead(tile_m=48), {"gating": "interleaved"}),
+        ("pingpong", HopperConfig(tile_m=80), {}),
+        ("shared", HopperConfig(tile_m=48, tile_n=256, pingpong=False, cluster_m=2), {"dtypes": (F16, BF16)}),
+        ("interleaved", HopperConfig(tile_m=48), {"gating": "interleaved"}),
     )
     def test_groups(self, config, options):
         self.check_groups(config, **options)
@@ -79,11 +75,11 @@ class HopperWholeOperandsTest(WholeOperandsTest):
     @parameterized.parameters(False, True)
     def test_batch(self, transpose_out):
         """A tile is no multiple of its `row_step`, so a transposed box of 32 rows would reach into the next."""
-        self.check_batch(_ahead(tile_m=48, row_step=32), transpose_out)
+        self.check_batch(HopperConfig(tile_m=48, row_step=32), transpose_out)
 
     @parameterized.parameters(((72, 136),), ((68, 131),))
     def test_planes(self, splits):
-        self.check_planes(_ahead(tile_m=32), splits)
+        self.check_planes(HopperConfig(tile_m=32), splits)
 
 
 @also_emulated

@@ -61,7 +61,7 @@ def compile_product(capability, name):
 
 
 def compile_residual(capability):
-    config = HopperConfig(tile_m=160, loads_ahead=True) if capability == 90 else BlackwellConfig()
+    config = HopperConfig(tile_m=160) if capability == 90 else BlackwellConfig()
 
     def product(x, w, residual):
         return pg.matmul(x, w, epilogue=pg.Epilogue(jnp.add, residual), config=config)

@@ -87,7 +87,7 @@ def _outputs(mainloop: Mainloop, rows: int) -> Outputs:
 
 def _whole_operands(mainloop: Mainloop, arrays: Arrays, rows: int) -> WholeOperands | None:
     problem, config = mainloop.problem, mainloop.config
-    if not (config.loads_ahead or problem.is_extended) or config.split_k > 1:
+    if config.split_k > 1:
         return None
     return WholeOperands.of(problem, arrays, rows, COLUMNS, mainloop.schedule.tile_n // COLUMNS)
 
@@ -161,7 +161,7 @@ class _SharedMemory:
 def fault(mainloop: Mainloop) -> str | None:
     """The first field of its config that cannot work, with its limit."""
     problem, config, refuse = mainloop.problem, mainloop.config, functools.partial(refusal, mainloop.config)
-    for field in ("pingpong", "sort_groups", "loads_ahead"):
+    for field in ("pingpong", "sort_groups"):
         if type(getattr(config, field)) is not bool:
             return refuse(field, "True or False")
     for field in ("cluster_m", "cluster_n"):
