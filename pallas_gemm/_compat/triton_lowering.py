@@ -124,13 +124,15 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
     return _native(emit, values, result=values)
 
 
-def inline_ptx(text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+def inline_ptx(
+    text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct, may_move: bool = True
+) -> jax.Array:
     """Runs `text` on any `pack` elements of the tiles at a time."""
 
     def emit(_: Any, *values: ir.Value) -> ir.Value:
         element = lowering._dtype_to_ir_type(result.dtype)
         type = ir.RankedTensorType.get(result.shape, element) if result.shape else element
-        return tt.ElementwiseInlineAsmOp([type], text, constraints, True, pack, values).results[0]
+        return tt.ElementwiseInlineAsmOp([type], text, constraints, may_move, pack, values).results[0]
 
     return _native(emit, *tiles, result=result)
 

@@ -6,12 +6,12 @@ from pallas_gemm.configs._base import Config
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TritonConfig(Config):
-    """The shape of the Triton kernel. Tile sizes are powers of two, from 16 to 256.
+    """The shape of the Triton kernel. Tile sizes are powers of two from 16 to 256, or for the two sides a sum of two.
 
     Attributes:
-      tile_m: Rows of `x` in a tile.
+      tile_m: Rows of `x` in a tile. On NVIDIA, with `swap_operands`, it may also be 8.
       tile_n: Columns of `w` in a tile, gate and up together.
-      tile_k: Terms in one step of the mainloop; if FP8 meets FP8, 256 are two products that overlap.
+      tile_k: Terms in one step of the mainloop, and at most 128 if FP8 meets FP8.
       warps: Warps in a block: 1, 2, 4, 8 or 16. AMD's CDNA has 64 threads in each.
       stages: The depth of the mainloop's pipeline of loads.
       panel_m: Tiles are visited in panels this many tiles tall, so that operands stay in the L2 cache.

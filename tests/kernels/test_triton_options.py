@@ -1,4 +1,4 @@
-"""The Triton kernel's split of K, its packed decoding and its block-scaled instructions."""
+"""The Triton kernel's split of K, its bands, its packed decoding and its block-scaled instructions."""
 
 import contextlib
 import dataclasses
@@ -58,26 +58,67 @@ class SplitTest(QuantizedTest):
 
 
 @pytest.mark.exhaustive
-class TwoProductsTest(QuantizedTest):
-    """A step of FP8 with two blocks of K. The last step has one, which K ends inside."""
+class BandsTest(QuantizedTest):
+    """Tiles that are several of Triton's tensors."""
 
     backend = "triton"
+    on_hopper = staticmethod(functools.partial(pg.testing.simulate, "sm_90"))
+
+    def be_on_hopper(self):
+        if ON_GPU and not ON_HOPPER:
+            self.skipTest("needs a Hopper GPU")
+        self.enterContext(contextlib.nullcontext() if ON_GPU else self.on_hopper())
+
+    @parameterized.product(m=[96, 84, 70], gating=["halves", "interleaved"], split_k=[1, 2])
+    def test_epilogue_knows_its_place(self, m, gating, split_k):
+        """The last tile is whole, ends in its second band, or ends in its first, both down and across."""
+        x, w, bias, base = self.random(2, m, 72), self.random(2, 72, 2 * m), self.random(2 * m), self.random(m, m)
+
+        def function(gate, up, base, row, column):
+            return gate - 2 * up + base + (row - 2 * column) / 16
+
+        config = SMALL(tile_m=48, tile_n=96, split_k=split_k, swap_operands=m == 84)
+        epilogue = pg.Epilogue(function, base, pg.ROW, pg.COLUMN, gated=gating)
+        result = self.matmul(x, w, bias=bias, epilogue=epilogue, transpose_out=m == 70, config=config)
+        sums = oracle.dense(x, w) + oracle.wide(bias)
+        pair = np.split(sums, 2, axis=-1) if gating == "halves" else (sums[..., 0::2], sums[..., 1::2])
+        expected = function(*pair, oracle.wide(base), *np.ogrid[:m, :m])
+        self.assert_close(result, expected.mT if m == 70 else expected)
+
+    @parameterized.product(kinds=[BLOCKWISE, ("bfloat16", "int4_1x32"), ("bfloat16",) * 2], split_k=[1, 2])
+    def test_groups_end_at_every_edge(self, kinds, split_k):
+        """A band of 64 columns lies across two blocks of scales."""
+        x, w = self.operand(kinds[0], 230, 160), self.operand(kinds[1], 6, 200, 160)
+        self.check_grouped(x, w, [32, 33, 0, 48, 49, 1], config=SMALL(tile_m=48, tile_n=80, split_k=split_k))
+
+    def test_planes(self):
+        x, w, splits = self.random(70, 3, 40), self.random(2, 40, 130), (37, 90)
+        result = self.grouped_matmul(x, w, [50, 15], plane_splits=splits, config=SMALL(tile_m=48, tile_n=48))
+        self.assert_close(result, oracle.grouped(x, w, oracle.row_experts(70, 2, sizes=[50, 15]), splits))
 
     @parameterized.product(kinds=[BLOCKWISE, ("fp8_1xK",) * 2, ("fp8_1x128",) * 2], split_k=[1, 2])
-    def test_grouped(self, kinds, split_k):
-        x, w = self.operand(kinds[0], 150, 608), self.operand(kinds[1], 3, 136, 608)
-        config = TritonConfig(tile_m=64, tile_n=64, tile_k=256, stages=1 + ON_HOPPER, split_k=split_k)
-        self.check_grouped(x, w, [70, 0, 75], config=config)
+    def test_fp8_bands_take_turns(self, kinds, split_k):
+        self.be_on_hopper()
+        x, w = self.operand(kinds[0], 280, 608), self.operand(kinds[1], 3, 136, 608)
+        self.check_grouped(x, w, [70, 0, 190], config=TritonConfig(tile_k=128, stages=3, split_k=split_k))
 
     @parameterized.parameters(128, 136)
     def test_gate_and_up_have_their_own_scales(self, width):
+        self.be_on_hopper()
         x, w = self.operand(BLOCKWISE[0], 70, 1152), self.operand(BLOCKWISE[1], 2 * width, 1152)
-        config = TritonConfig(tile_m=64, tile_n=64, tile_k=256, stages=1 + ON_HOPPER)
-        result = self.matmul(
-            x, w, transpose_rhs=True, epilogue=pg.Epilogue(lambda gate, up: gate - up, gated="halves"), config=config
-        )
+        epilogue = pg.Epilogue(lambda gate, up: gate - up, gated="halves")
+        result = self.matmul(x, w, transpose_rhs=True, epilogue=epilogue, config=TritonConfig(tile_k=128, stages=3))
         gate, up = np.split(numbers(x) @ numbers(w).T, 2, axis=1)
         np.testing.assert_allclose(oracle.wide(result), gate - up, rtol=2.0**-7, atol=0.01 * gate.std())
+
+    @parameterized.parameters(
+        ("mxfp4", 192), ("nvfp4", 192), *((kind, 8) for kind in ("mxfp4", "nvfp4", "int4_1x32", "int8_1xK"))
+    )
+    def test_tallest_and_lowest_tiles_of_decoded_weights(self, kind, tile_m):
+        self.be_on_hopper()
+        x, w = self.operand("bfloat16", 2 * tile_m + 20, 288), self.operand(kind, 3, 136, 288)
+        config = TritonConfig(tile_m=tile_m, tile_k=64, stages=3, packed_decode=True, swap_operands=True)
+        self.check_grouped(x, w, [tile_m + 3, 0, tile_m - 1], config=config)
 
 
 @pytest.mark.exhaustive
@@ -148,6 +189,10 @@ class PrintedSplitTest(Printed, SplitTest):
     pass
 
 
+class PrintedBandsTest(Printed, BandsTest):
+    on_hopper = staticmethod(functools.partial(printed_for, "sm_90"))
+
+
 class PrintedPackedTest(Printed, PackedTest):
     on_nvidia = staticmethod(functools.partial(printed_for, "sm_80"))
 
@@ -172,7 +217,8 @@ class ChoiceTest(parameterized.TestCase):
         ("sm_120", ("mxfp4", "mxfp4"), 4096, "block_scaled", True),
         ("sm_80", ("bfloat16", "int4_1x32"), 512, "packed_decode", True),
         ("sm_90", ("bfloat16", "nvfp4"), 8, "packed_decode", True),
-        ("sm_90", BLOCKWISE, 4096, "tile_k", 256),
+        ("sm_80", ("bfloat16", "mxfp4"), 8, "tile_m", 8),
+        ("sm_90", BLOCKWISE, 4096, "warps", 4),
         ("gfx942", ("bfloat16", "bfloat16"), 8, "split_k", 8),
     )
     def test_default(self, arch, kinds, m, field, value):
@@ -180,9 +226,14 @@ class ChoiceTest(parameterized.TestCase):
         self.assertEqual(getattr(default, field), value)
 
     def test_the_last_wave_is_full(self):
-        """There are 7 by 24 of the widest tiles. The 36 that are left over on 132 multiprocessors get 3 each."""
-        default, _ = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 777, 6144, 4096))
-        self.assertEqual((default.tile_n, default.split_k, default.split_last_wave), (256, 3, True))
+        """There are 40 by 10 of the widest tiles. The 4 that are left over on 132 multiprocessors get 8 each."""
+        default, _ = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 5000, 2560, 9728))
+        self.assertEqual((default.tile_n, default.split_k, default.split_last_wave), (256, 8, True))
+
+    def test_two_bands_spare_a_wave(self):
+        """Tiles of 128 by 256 would be 144, for 132 multiprocessors."""
+        default, _ = self.default_and_candidates("sm_90", *self.dense(("bfloat16",) * 2, 1100, 4096, 4096))
+        self.assertEqual((default.tile_m, default.tile_n, default.split_k), (288, 128, 1))
 
     def test_without_the_package_mx_is_decoded(self):
         product = grouped(("mxfp4", "mxfp4"), 64, 256, 256)
@@ -194,6 +245,8 @@ class ChoiceTest(parameterized.TestCase):
         self.assertEqual((entry.backend, entry.config.block_scaled), ("triton", False))
 
     @parameterized.parameters(
+        ("gfx950", "bfloat16", {"tile_n": 112}, "tile_n: got 112, expected one of 16, 32, 48, 64, 80, 96, 128"),
+        ("gfx950", "bfloat16", {"tile_m": 8, "swap_operands": True}, "tile_m: got 8, expected one of 16"),
         ("gfx950", "bfloat16", {"split_k": 0}, "split_k: got 0, expected a positive integer"),
         ("gfx950", "bfloat16", {"split_k": 64}, "split_k: got 64, expected less.*1 GiB"),
         ("gfx950", "bfloat16", {"split_last_wave": True}, "split_last_wave: got True.*groups"),

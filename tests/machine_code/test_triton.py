@@ -158,6 +158,19 @@ class MachineCodeTest(parameterized.TestCase):
     def test_fnuz(self, arch, instruction):
         self.check(arch, instruction, *grouped(("float8_e4m3fnuz",) * 2, 8192, 4096, 4096))
 
+    @parameterized.parameters(("gfx942", "v_mfma"), ("gfx950", "v_mfma"), ("gfx1250", "v_wmma"), ("sm_80", "HMMA"))
+    @pytest.mark.exhaustive(off_device=True)
+    def test_tile_of_several_bands(self, arch, instruction):
+        config = TritonConfig(tile_m=96, tile_n=96)
+        self.check(arch, instruction, *grouped(("bfloat16",) * 2, 8192, 2880, 2880, config=config))
+
+    @parameterized.parameters(BLOCKWISE, ("bfloat16", "mxfp4"))
+    @pytest.mark.exhaustive(off_device=True)
+    def test_bands_leave_wgmma_its_registers(self, *kinds):
+        build = self.compiled("sm_90", *grouped(kinds, 16384, 5760, 2944, backend="triton"))
+        self.assertNotIn("serialized", build.assembly)
+        self.assertLess(build.spills, 128)  # Without its fence FP8 spills about 400 bytes.
+
     @parameterized.product(x=FP8_FORMATS, w=FP8_FORMATS)
     @pytest.mark.exhaustive
     def test_fp8_by_fp8_is_multiplied_as_stored(self, x, w):

@@ -56,6 +56,20 @@ def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Arra
     return sums * factors + total
 
 
+def scale_add_at_once(sums: jax.Array, factors: jax.Array, total: jax.Array, threads: int) -> jax.Array:
+    """In PTX. Left to itself, ptxas starts the step's next product first, and spills to hold the sums of both."""
+    own = max(sums.size // threads, 1)
+    text = "".join(f"fma.rn.f32 ${i}, ${own + i}, ${2 * own + i}, ${3 * own + i}; " for i in range(own))
+    text += "pmevent 0;"  # It only counts for a profiler, but ptxas moves nothing across it.
+    registers, terms = ["=f"] * own + ["f"] * (3 * own), (sums, jnp.broadcast_to(factors, sums.shape), total)
+    return native().inline_ptx(text, ",".join(registers), own, *terms, result=total, may_move=False)
+
+
+def awaited(sums: jax.Array, device: Device) -> jax.Array:
+    """Reads the sums in no instruction at all, so that Triton waits for their product and does not cut it in two."""
+    return sums if device.simulated else native().inline_ptx("", "=f,0", 1, sums, result=sums)
+
+
 def uniform(condition: Scalar, device: Device) -> Scalar:
     """Shows Hopper's assembler that a warp's threads agree. Under any other condition it may wait for each wgmma."""
     if device.arch != "sm_90" or device.simulated:

@@ -25,7 +25,10 @@ from pallas_gemm._core import Device, Problem, WeightGradient, ceil_div
 from pallas_gemm._formats.encodings import FP4
 from pallas_gemm.configs import TritonConfig
 
-_COST_OF_HALF = 0.56  # A tile of 128 by 128 takes this share of the time of one twice as large.
+# The time of a tile of 128 rows, over that of one with 256 columns.
+_COST_OF_WIDTH = {128: 0.56, 160: 0.69, 288: 1.16, 320: 1.24, 384: 1.47}
+_COST_OF_SWAPPING = 1.02
+_COST_OF_TALL_E2M1 = 1.2  # Of 192 rows over 128. Decoding takes most of the time, and is the same for both.
 _FEWEST_TERMS = 1024  # A shorter share of K would not be worth the second launch.
 _MOST_SHARES = 8
 
@@ -79,10 +82,14 @@ def _shares_to_fill(problem: Problem, tiles: int, blocks: int) -> int:
     return max(min(blocks // max(tiles, 1), problem.k // _FEWEST_TERMS, _MOST_SHARES), 1)
 
 
+def _rows_to_hold(problem: Problem) -> float:
+    """Groups are uneven, so their tiles have room for more than the mean."""
+    return min(1.5 * problem.rows_per_group, problem.m)
+
+
 def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int, int]:
-    rows = problem.rows_per_group
-    # Groups are uneven, so their tiles have room for more than the mean.
-    height = _covering(min(1.5 * rows, problem.m), 16, largest.tile_m if rows >= 512 else min(largest.tile_m, 128))
+    tallest = largest.tile_m if problem.rows_per_group >= 512 else min(largest.tile_m, 128)
+    height = _covering(_rows_to_hold(problem), 16, tallest)
     width = _covering(problem.n, 32, largest.tile_n if height == 128 else min(largest.tile_n, 128))
 
     def waves(height: int, width: int) -> float:
@@ -91,7 +98,7 @@ def _tile(problem: Problem, device: Device, largest: TritonConfig) -> tuple[int,
 
     if max(height, width) == 256:
         half, whole = (min(height, 128), min(width, 128)), waves(height, width)
-        if _COST_OF_HALF * math.ceil(waves(*half)) >= _last_wave(problem, device, whole).cost:
+        if _COST_OF_WIDTH[128] * math.ceil(waves(*half)) >= _last_wave(problem, device, whole).cost:
             return height, width
         height, width = half
     while width > 32 and waves(height, width) < 0.75:
@@ -104,13 +111,23 @@ def _block_scaled(problem: Problem, config: TritonConfig) -> TritonConfig:
     return dataclasses.replace(config, block_scaled=True, tile_k=tile_k)
 
 
-def _for_e2m1(config: TritonConfig, device: Device) -> TritonConfig:
+def _for_e2m1(problem: Problem, config: TritonConfig, device: Device) -> TritonConfig:
     """On NVIDIA the weights go from their bytes straight into the registers of the left operand."""
     packed = dataclasses.replace(config, packed_decode=True, swap_operands=True, stages=3)
+    if _rows_to_hold(problem) <= 8:
+        packed = dataclasses.replace(packed, tile_m=8, tile_k=config.tile_k if problem.k % 256 else 256)
     if config.tile_m <= 32:  # With fewer than four warps Hopper takes mma.sync too, which is faster here.
         return dataclasses.replace(packed, tile_n=64, warps=2)
     is_timed = device.arch == "sm_90" and config.tile_n >= 128
-    return dataclasses.replace(packed, tile_m=min(config.tile_m, 128), tile_n=128, warps=4) if is_timed else config
+    if not is_timed:
+        return config
+    square, tall = (
+        dataclasses.replace(packed, tile_m=rows, tile_n=128, warps=4) for rows in (min(config.tile_m, 128), 192)
+    )
+    if problem.groups is not None:  # A short tile leaves out its second band.
+        return tall if _rows_to_hold(problem) > 128 else square
+    of_square, of_tall = (ceil_div(Plan(problem, each, device).tiles, 2 * device.cores) for each in (square, tall))
+    return tall if _COST_OF_TALL_E2M1 * of_tall < of_square else square
 
 
 def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> TritonConfig:
@@ -124,21 +141,27 @@ def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> Tr
         return _block_scaled(problem, config)
     if format.encoding == FP4:
         is_packed = problem.x_dtype.itemsize == 2 and why_not_packed(problem, device) is None
-        return _for_e2m1(config, device) if is_packed else config
+        return _for_e2m1(problem, config, device) if is_packed else config
     has_pairs = computes_in_pairs(instruction_dtype(problem, device), device)
     if format.bits == 4:  # A few rows' sums can take the scales.
         is_shorter = has_pairs or (has_few_rows and (format.block_k or 0) >= config.tile_k)
     else:
         is_shorter = has_pairs and not has_few_rows
-    return dataclasses.replace(config, packed_decode=is_shorter and why_not_packed(problem, device) is None)
+    config = dataclasses.replace(config, packed_decode=is_shorter and why_not_packed(problem, device) is None)
+    is_int4 = config.packed_decode and format.bits == 4 and problem.x_format is None
+    if is_int4 and device.platform == "cuda" and _rows_to_hold(problem) <= 8:
+        tile_n = 64 if problem.gating else 32
+        return dataclasses.replace(config, tile_m=8, tile_n=tile_n, warps=2, stages=3, swap_operands=True)
+    return config
 
 
-def _overlaps_products(problem: Problem, device: Device) -> bool:
-    """Only wgmma runs beside the scaling of earlier sums. A scale for each column too would spill registers."""
+def _shares_a_multiprocessor(problem: Problem, device: Device) -> bool:
+    """One block's FP8 sums are scaled while another's wgmma runs. A scale for each column too would spill registers."""
     format = problem.w_format
-    has_few_scales = format is None or format.block_k is None or format.block_rows > 1
-    is_long = problem.k >= _FEWEST_TERMS and problem.k % 16 == 0 and problem.transpose_rhs and not problem.gating
-    return device.arch == "sm_90" and fp8_meets_fp8(problem) and has_few_scales and is_long
+    is_shifted = problem.plane_splits or (problem.gating == "halves" and problem.out_n % 64)
+    has_few_scales = format is None or format.block_k is None or (format.block_rows > 1 and not is_shifted)
+    is_aligned = problem.k % 16 == 0 and problem.transpose_rhs
+    return device.arch == "sm_90" and fp8_meets_fp8(problem) and has_few_scales and is_aligned
 
 
 def _with_splits(plan: Plan) -> TritonConfig:
@@ -150,6 +173,29 @@ def _with_splits(plan: Plan) -> TritonConfig:
     return dataclasses.replace(config, split_k=_shares_to_fill(problem, plan.tiles, blocks))
 
 
+def _best_filling(problem: Problem, config: TritonConfig, device: Device) -> TritonConfig:
+    """`config`, or a tile of two bands if its waves take less time. Only plain products on Hopper were timed so."""
+    is_plain = problem.x_dtype.itemsize == problem.w_dtype.itemsize == problem.out_dtype.itemsize == 2
+    has_extras = problem.groups is not None or problem.gating or problem.transpose_out or problem.operand_kinds
+    is_large = config.tile_m == 128 <= config.tile_n and config.tile_k == 64
+    if device.arch != "sm_90" or not is_plain or has_extras or not is_large:
+        return config
+
+    def cost(tiled: TritonConfig) -> float:
+        waves, side = Plan(problem, tiled, device).tiles / device.cores, max(tiled.tile_m, tiled.tile_n)
+        if side == 256:
+            return _last_wave(problem, device, waves).cost
+        if tiled is not config and tiled.warps == 4 and waves <= 1:  # Such blocks are fast only in pairs.
+            return math.inf
+        return math.ceil(waves) * _COST_OF_WIDTH[side] * (_COST_OF_SWAPPING if tiled.swap_operands else 1)
+
+    options = [config]
+    for side, warps, stages in (160, 4, 3), (288, 8, 4), (320, 8, 4), (384, 8, 3):
+        wide = dataclasses.replace(config, tile_n=side, warps=warps, stages=stages)
+        options += [wide, dataclasses.replace(wide, tile_m=side, tile_n=128, swap_operands=True)]
+    return min(options, key=cost)
+
+
 def default_config(problem: Problem, device: Device) -> TritonConfig:
     largest = _largest_config(problem, device)
     tile_m, tile_n = _tile(problem, device, largest)
@@ -157,13 +203,12 @@ def default_config(problem: Problem, device: Device) -> TritonConfig:
     deepest = largest.tile_k * (2 if tile_m <= 32 and not multiplies_on_cuda_cores(problem, device) else 1)
     tile_k = min(_covering(problem.k, 32, FP8_TERMS), deepest)
     config = dataclasses.replace(largest, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k)
-    if tile_m * tile_n < largest.tile_m * largest.tile_n:
+    if tile_m * tile_n < largest.tile_m * largest.tile_n or _shares_a_multiprocessor(problem, device):
         # With a stage less, two square tiles share a multiprocessor.
         stages = min(config.stages, 3 if tile_m == tile_n == 128 else 4)
         config = dataclasses.replace(config, warps=4, stages=stages)
-    elif _overlaps_products(problem, device):
-        config = dataclasses.replace(config, tile_k=2 * FP8_TERMS, stages=3)
-    config = _with_splits(Plan(problem, _with_decoding(problem, config, device), device))
+    config = _with_decoding(problem, _best_filling(problem, config, device), device)
+    config = _with_splits(Plan(problem, config, device))
     if not Plan(problem, config, device).can_pipeline:
         config = dataclasses.replace(config, stages=1)
     while Plan(problem, config, device).pipeline_bytes > device.shared_bytes:
@@ -204,6 +249,7 @@ def candidate_configs(problem: Problem, device: Device) -> list[TritonConfig]:
         dataclasses.replace(default, block_scaled=False) if default.block_scaled else _block_scaled(problem, default),
         *_splits(Plan(problem, default, device), _largest_config(problem, device)),
         *_neighbours(default),
+        *(dataclasses.replace(default, **{side: getattr(default, side) * 3 // 2}) for side in ("tile_m", "tile_n")),
     ]
     return [config for config in dict.fromkeys(configs) if Plan(problem, config, device).fault() is None]
 

@@ -1,7 +1,8 @@
 """The Triton kernel: each block finds its tile, sums over K, and stores the epilogue's result."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,29 +25,52 @@ from pallas_gemm._core import SKIPPED, Arrays, Ref, Scalar, Tile
 def run(plan: Plan, arrays: Arrays) -> jax.Array:
     problem, schedule, split = plan.problem, plan.schedule(fills=arrays.fill is not None), plan.split
 
-    def when_live(tile: Tile, work: Callable[[], None]) -> None:
+    def when_live(tile: Tile, work: Callable[[], None], also: Scalar = True) -> None:
         if arrays.groups is None:
             return work()
-        return pl.when(uniform((tile.rows > 0) & (tile.expert != SKIPPED), plan.device))(work)
+        return pl.when(uniform((tile.rows > 0) & (tile.expert != SKIPPED) & also, plan.device))(work)
 
     def sum_a_share(block: Scalar, refs: Arrays, shares: Ref) -> None:
         assert split is not None
         index, first, end = split_k.share_of(split, block)
-        work = _Work(plan, refs, shares, find_tile(schedule, index, refs.groups))
-        when_live(work.tile, lambda: split_k.store_share(shares, block, work.sums(first, end)))
+        tile = find_tile(schedule, index, refs.groups)
+        parts = _parts(plan, refs, shares, tile)
+
+        def store_share() -> None:
+            for part, totals in zip(parts, _sums(parts, first, end), strict=True):
+                split_k.store_share(shares, block, totals, part.in_share)
+
+        when_live(tile, store_share)
 
     def finish_a_tile(block: Scalar, inputs: tuple[Arrays, Ref], out: Ref) -> None:
         (refs, shares), index = inputs, spread_over_chiplets(block, schedule.most_tiles, chiplets(plan.device))
-        work = _Work(plan, refs, out, find_tile(schedule, index, refs.groups))
-        if split is None:
-            when_live(work.tile, lambda: work.finish(work.sums(0, plan.steps)))
+        parts = _parts(plan, refs, out, tile := find_tile(schedule, index, refs.groups))
+
+        def finish(parts: list[_Part]) -> None:
+            for part, totals in zip(parts, _sums(parts, 0, plan.steps), strict=True):
+                part.finish(totals)
+
+        def finish_shares() -> None:
+            assert split is not None
+            for part in parts:
+                part.finish(split_k.add_shares(split, shares, index, part.in_share))
+
+        upper = [part for part in parts if part.down.start == 0]
+        if split is None and refs.groups is not None and len(upper) < len(parts):
+            # A group's last tile often ends within the first band, and then has a loop without the others.
+            full = [dataclasses.replace(part, is_full=part.down.start == 0) for part in parts]
+            when_live(tile, lambda: finish(upper), tile.rows <= upper[0].down.stop)
+            when_live(tile, lambda: finish(full), tile.rows > upper[0].down.stop)
+        elif split is None:
+            when_live(tile, lambda: finish(parts))
         elif split.whole_tiles:  # There are then no groups.
-            pl.when(index < split.whole_tiles)(lambda: work.finish(work.sums(0, plan.steps)))
-            pl.when(index >= split.whole_tiles)(lambda: work.finish(split_k.add_shares(split, shares, index)))
+            pl.when(index < split.whole_tiles)(lambda: finish(parts))
+            pl.when(index >= split.whole_tiles)(finish_shares)
         else:
-            when_live(work.tile, lambda: work.finish(split_k.add_shares(split, shares, index)))
+            when_live(tile, finish_shares)
         if refs.groups is not None and refs.fill is not None:
-            pl.when(work.tile.expert == SKIPPED)(work.fill)
+            for part in parts:
+                pl.when(tile.expert == SKIPPED)(part.fill)
 
     inputs, shares, on_device = _prepared(arrays, problem.out_dtype), None, (plan.config, plan.device)
     if split is not None:
@@ -72,26 +96,37 @@ def _prepared(arrays: Arrays, out_dtype: np.dtype) -> Arrays:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Work:
-    """Computes or fills one tile of the result."""
+class _Part:
+    """Finishes or fills a band of a tile's rows in a band of its columns."""
 
     plan: Plan
     refs: Arrays
     out: Ref
     tile: Tile
+    down: range
+    across: range
+    is_full: bool = False  # Whether a group is known to have all its rows.
 
     @property
     def _rows(self) -> Run:
-        problem, height = self.plan.problem, self.plan.config.tile_m
-        is_whole = problem.groups is None and problem.m % height == 0
-        return Run(self.tile.row, height, None if is_whole else self.tile.row + self.tile.rows)
+        problem, tile = self.plan.problem, self.tile
+        is_whole = problem.groups is None and not 0 < problem.m % self.plan.config.tile_m < self.down.stop
+        end = None if is_whole or self.is_full else tile.row + tile.rows
+        return Run(tile.row + self.down.start, len(self.down), end)
 
     @property
     def _columns(self) -> Run:
         """These columns are computed. Where planes meet, fewer are stored."""
-        problem, width = self.plan.problem, self.plan.out_columns
-        is_whole = not problem.plane_splits and problem.out_n % width == 0
-        return Run(self.tile.column, width, None if is_whole else problem.out_n)
+        problem = self.plan.problem
+        is_whole = not problem.plane_splits and not 0 < problem.out_n % self.plan.out_columns < self.across.stop
+        return Run(self.tile.column + self.across.start, len(self.across), None if is_whole else problem.out_n)
+
+    @property
+    def in_share(self) -> tuple[Run, Run]:
+        """Where the sums of each strip of weights lie in a share of K."""
+        each = 2 if gate_and_up_are_interleaved(self.plan.problem, self.refs.w) else 1
+        rows, columns = Run(self.down.start, len(self.down)), Run(each * self.across.start, each * len(self.across))
+        return self.plan.ordered(rows, columns)
 
     def _sources(self, refs: tuple[Ref, ...]) -> list[tuple[Ref, Run]]:
         """Where the weights or biases of the tile's columns are. Gate and up are apart unless they interleave."""
@@ -107,25 +142,26 @@ class _Work:
             return list(jnp.unstack(parts[0].reshape(len(parts[0]), -1, 2), axis=-1))
         return parts
 
-    def _strips(self) -> tuple[Strip, list[Strip]]:
-        plan, tile, problem = self.plan, self.tile, self.plan.problem
-        x = Strip(plan, self.refs.x, (self._rows.shifted(tile.batch * problem.m), tile.plane))
-        sources = self._sources(self.refs.w)
-        return x, [Strip(plan, ref, (tile.expert, columns), problem.transpose_rhs) for ref, columns in sources]
+    @property
+    def x(self) -> Strip:
+        rows = self._rows.shifted(self.tile.batch * self.plan.problem.m)
+        return Strip(self.plan, self.refs.x, (rows, self.tile.plane))
 
-    def sums(self, first: Scalar, end: Scalar) -> list[jax.Array]:
-        return mainloop.sums(self.plan, *self._strips(), first, end)
+    @property
+    def weights(self) -> list[Strip]:
+        plan, sources = self.plan, self._sources(self.refs.w)
+        return [Strip(plan, ref, (self.tile.expert, columns), plan.problem.transpose_rhs) for ref, columns in sources]
 
     def _operand(self, kind: str, ref: Ref) -> jax.Array:
         if kind == "row":
-            return self.tile.row + lax.iota(jnp.int32, self._rows.size)[:, None]
+            return self._rows.start + lax.iota(jnp.int32, self._rows.size)[:, None]
         if kind == "column":
-            return self.tile.column + lax.iota(jnp.int32, self._columns.size)[None, :]
+            return self._columns.start + lax.iota(jnp.int32, self._columns.size)[None, :]
         return load_side(ref, self.tile.expert if kind == "per_expert" else self.tile.batch, self._rows, self._columns)
 
-    def finish(self, totals: list[jax.Array]) -> None:
+    def finish(self, totals: Sequence[jax.Array]) -> None:
         problem = self.plan.problem
-        sums = self._gate_and_up(mainloop.products(self.plan, *self._strips(), totals))
+        sums = self._gate_and_up(mainloop.products(self.plan, self.x, self.weights, totals))
         if self.refs.bias:
             sources = self._sources(self.refs.bias)
             biases = [load_side(ref, self.tile.expert, self._rows, columns) for ref, columns in sources]
@@ -145,3 +181,15 @@ class _Work:
         if self.plan.problem.transpose_out:
             return self.tile.batch, columns, self._rows
         return self.tile.batch, self._rows, columns
+
+
+def _parts(plan: Plan, refs: Arrays, out: Ref, tile: Tile) -> list[_Part]:
+    return [_Part(plan, refs, out, tile, *bands) for bands in itertools.product(plan.row_bands, plan.column_bands)]
+
+
+def _sums(parts: list[_Part], first: Scalar, end: Scalar) -> Iterator[Sequence[jax.Array]]:
+    """Each part's. They share one loop, so that every band is loaded and decoded once."""
+    rows = [part.x for part in parts if part.across.start == 0]
+    weights = [strip for part in parts if part.down.start == 0 for strip in part.weights]
+    totals = mainloop.sums(parts[0].plan, rows, weights, first, end)
+    return itertools.batched(totals, len(totals) // len(parts))

@@ -35,11 +35,11 @@ class Strip:
 
     def _along_k(self, step: Scalar, per_element: int) -> Run:
         """A step's elements, of an array that has one for every `per_element` terms."""
-        k, terms = self.plan.problem.k, self.plan.terms
+        k, terms = self.plan.problem.k, self.plan.config.tile_k
         if per_element > terms:
             return Run(quotient(step, per_element // terms), 1)
         size = terms // per_element
-        return Run(step * size, size, ceil_div(k, per_element) if k % self.plan.config.tile_k else None)
+        return Run(step * size, size, ceil_div(k, per_element) if k % terms else None)
 
     def _side(self, ref: Ref, blocks: Scalar | Run, view: DTypeLike | None = None) -> jax.Array:
         assert self._format is not None
@@ -85,16 +85,14 @@ class Strip:
         """Whether the columns share their scales. The rows of `x` never do."""
         assert self._format is not None
         problem = self.plan.problem
-        is_shifted = problem.plane_splits or (problem.gating and problem.out_n % self.size)
-        return self._format.block_rows >= self.size and not is_shifted
+        is_shifted = problem.plane_splits or (problem.gating == "halves" and problem.out_n % self.size)
+        return self._format.block_rows >= self.size and not is_shifted and len(self.plan.column_bands) == 1
 
     def sum_scales(self, step: Scalar) -> jax.Array | None:
         """The factor of each row's sum in a step, unless the scales are in the tile or wait for the total."""
         if self._format is None or self._format.block_k is None or not self._scales_the_sums:
             return None
-        block = quotient(step, self._format.block_k // self.plan.terms)
-        if self.plan.steps * self.plan.config.tile_k > self.refs.scales.shape[-1] * self._format.block_k:
-            block = jnp.minimum(block, self.refs.scales.shape[-1] - 1)
+        block = quotient(step, self._format.block_k // self.plan.config.tile_k)
         if self._lies_in_one_block:
             expert, columns = self.lead
             assert isinstance(columns, Run)

@@ -137,10 +137,12 @@ def library_function(name: str, values: jax.Array) -> jax.Array:
     return _formatted(f"libdevice.{name}({{}})", values, result=values)
 
 
-def inline_ptx(text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+def inline_ptx(
+    text: str, constraints: str, pack: int, *tiles: jax.Array, result: jax.ShapeDtypeStruct, may_move: bool = True
+) -> jax.Array:
     def write(_: Printer, *names: str) -> str:
         operands = f"[{', '.join(names)}], {type_name(result.dtype)}"
-        return f"tl.inline_asm_elementwise({text!r}, {constraints!r}, {operands}, True, {pack})"
+        return f"tl.inline_asm_elementwise({text!r}, {constraints!r}, {operands}, {may_move}, {pack})"
 
     return _inline(write, *tiles, result=result)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from pallas_gemm.configs import TritonConfig
 SCALED_TERMS = 128
 _MOST_SHARES_BYTES = 2**30
 _SIZES = (16, 32, 64, 128, 256)
+_ROWS_OF_A_WARP = 16
+_MOST_STEP_SUMS = 64  # For each thread. They are held beside the totals.
 
 
 def instruction_dtype(problem: Problem, device: Device) -> np.dtype:
@@ -56,6 +59,22 @@ def why_not_block_scaled(problem: Problem, device: Device) -> str | None:
     return why_no_package(device)
 
 
+def _sides(sizes: tuple[int, ...]) -> list[int]:
+    """Of one band or two."""
+    return sorted([*sizes, *map(sum, itertools.combinations(sizes, 2))])
+
+
+def _bands(size: int, largest: int) -> list[range]:
+    """Triton's tensors are powers of two, so any other side of a tile is cut into several, each with its own product.
+
+    The largest comes last, because the tensor cores work on it while the warps ask for the next loads.
+    """
+    bands: list[range] = []
+    while left := size - (start := sum(map(len, bands))):
+        bands.append(range(start, start + 2 ** (min(left, largest).bit_length() - 1)))
+    return sorted(bands, key=len)
+
+
 class Split(NamedTuple):
     """The first `whole_tiles` tiles are not split. Each of the other `tiles` has `shares` blocks."""
 
@@ -89,9 +108,28 @@ class Plan:
         return self.config.tile_n // (2 if self.problem.gating else 1)
 
     @property
-    def terms(self) -> int:
-        """The terms of one product. A step has two where FP8 could not sum them all at once."""
-        return min(self.config.tile_k, FP8_TERMS) if fp8_meets_fp8(self.problem) else self.config.tile_k
+    def bands_take_turns(self) -> bool:
+        """Whether a step's FP8 sums would not fit the registers beside the totals. Then each band's are added first."""
+        is_tall = self.config.tile_m > self._rows_in_a_turn
+        return self.device.arch == "sm_90" and fp8_meets_fp8(self.problem) and is_tall
+
+    @property
+    def _rows_in_a_turn(self) -> int:
+        warps = self.config.warps
+        return max(_MOST_STEP_SUMS * warps * self.device.warp_threads // self.config.tile_n, _ROWS_OF_A_WARP * warps)
+
+    @property
+    def waits_in_each_step(self) -> bool:
+        """If decoded weights stay in registers beside several bands' sums, ptxas has too few to let wgmma run on."""
+        return self.device.arch == "sm_90" and self._decodes_w_in_registers and len(self.row_bands) > 1
+
+    @property
+    def row_bands(self) -> list[range]:
+        return _bands(self.config.tile_m, self._rows_in_a_turn if self.bands_take_turns else _SIZES[-1])
+
+    @property
+    def column_bands(self) -> list[range]:
+        return _bands(self.out_columns, _SIZES[-1])
 
     @property
     def steps(self) -> int:
@@ -199,9 +237,9 @@ class Plan:
         formats = [format for format in (problem.x_format, problem.w_format) if format is not None]
         narrowest_k = 32 if formats or 1 in (problem.x_dtype.itemsize, problem.w_dtype.itemsize) else 16
         allowed = {
-            "tile_m": _SIZES,
-            "tile_n": _SIZES[1:] if problem.gating else _SIZES,
-            "tile_k": [k for k in _SIZES if k >= narrowest_k],
+            "tile_m": [8] * (config.swap_operands and device.platform == "cuda") + _sides(_SIZES),
+            "tile_n": _sides(_SIZES[1:] if problem.gating else _SIZES),
+            "tile_k": [k for k in _SIZES if k >= narrowest_k and (k <= FP8_TERMS or not fp8_meets_fp8(problem))],
             "warps": (1, 2, 4, 8, 16),
         }
         for field, values in allowed.items():
@@ -246,4 +284,7 @@ def gradient_fault(problem: WeightGradient, config: TritonConfig, device: Device
     for field in ("swap_operands", "split_k", "split_last_wave"):
         if getattr(config, field) != (usual := getattr(TritonConfig(), field)):
             return refusal(config, field, f"{usual}, because a weight gradient has no such choice")
+    for field in ("tile_m", "tile_n"):
+        if getattr(config, field) not in _SIZES:
+            return refusal(config, field, f"one of {', '.join(map(str, _SIZES))}")
     return Plan(dataclasses.replace(problem.as_product, precision=problem.precision), config, device).fault()

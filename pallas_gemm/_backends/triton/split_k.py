@@ -4,6 +4,8 @@ A first launch stores the sums of each share. The second adds them in the order 
 the order in which blocks run, and then goes on as for any tile.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,16 +25,15 @@ def share_of(split: Split, block: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     )
 
 
-def store_share(shares: Ref, block: Scalar, totals: list[jax.Array]) -> None:
-    for part, sums in enumerate(totals):
-        store(shares, sums, block, part, *(Run(0, size) for size in sums.shape))
+def store_share(shares: Ref, block: Scalar, totals: Sequence[jax.Array], window: tuple[Run, Run]) -> None:
+    for strip, sums in enumerate(totals):
+        store(shares, sums, block, strip, *window)
 
 
-def add_shares(split: Split, shares: Ref, tile: Scalar) -> list[jax.Array]:
-    _, parts, *shape = shares.shape
-
+def add_shares(split: Split, shares: Ref, tile: Scalar, window: tuple[Run, Run]) -> list[jax.Array]:
     def add(share: Scalar, totals: list[jax.Array]) -> list[jax.Array]:
         block = share * split.tiles + tile - split.whole_tiles
-        return [sums + load(shares, block, part, *(Run(0, size) for size in shape)) for part, sums in enumerate(totals)]
+        return [sums + load(shares, block, strip, *window) for strip, sums in enumerate(totals)]
 
-    return lax.fori_loop(0, split.shares, add, [jnp.zeros(shape, jnp.float32)] * parts)
+    zeros = jnp.zeros([run.size for run in window], jnp.float32)
+    return lax.fori_loop(0, split.shares, add, [zeros] * shares.shape[1])
