@@ -80,15 +80,15 @@ class SlotsBackend(Protocol):
         arrays: Sequence[Arrays],
         configs: Sequence[Any],
         ids: jax.Array,
-        weights: jax.Array | None,
+        weights: jax.Array,
         device: Device,
     ) -> jax.Array: ...
 
-    def why_not_low_rank(self, slots: Slots) -> str | None:
-        """What keeps a product with `[K, N]` weights from `run_low_rank`, if it needs no sort."""
+    def why_not_low_rank(self, products: Sequence[Slots]) -> str | None:
+        """What keeps two products with `[K, N]` weights from `run_low_rank`, if they need no sort."""
 
-    def run_low_rank(self, slots: Slots, x: jax.Array, w: jax.Array, ids: jax.Array, base: Any) -> jax.Array:
-        """The second product of adapters, plus `base` unless that is None."""
+    def run_low_rank(self, products: Sequence[Slots], arrays: Sequence[Any], device: Device) -> jax.Array:
+        """Adapters, from `x`, their two factors, the ids, a matrix of scales, and a base's result or None."""
 
 
 def is_multiple(value: object, step: int, most: int) -> bool:

@@ -1,6 +1,5 @@
 """The two products of many adapters, on rows as they come or sorted by adapter."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -24,13 +23,10 @@ class Factors(NamedTuple):
     transposed: bool
     dtype: Any
 
-    @property
-    def scaling(self) -> pg.Epilogue:
-        return pg.Epilogue(jnp.multiply, pg.per_expert(self.scales) if self.scales.ndim else self.scales)
-
     def shrink(self, x: jax.Array, groups: pg.Groups) -> jax.Array:
         """The scale goes on the float32 sums of this narrow result, where it costs the least."""
-        return pg.grouped_matmul(x, self.a, groups, fill=None, epilogue=self.scaling, transpose_rhs=self.transposed)
+        scaling = pg.Epilogue(jnp.multiply, pg.per_expert(self.scales) if self.scales.ndim else self.scales)
+        return pg.grouped_matmul(x, self.a, groups, fill=None, epilogue=scaling, transpose_rhs=self.transposed)
 
     def expand(self, shrunk: jax.Array, groups: pg.Groups, **options: Any) -> jax.Array:
         planes = array_types.gathered(shrunk, -1).reshape(len(shrunk), len(self.splits) + 1, -1)
@@ -42,22 +38,23 @@ class Factors(NamedTuple):
 def unsorted(factors: Factors, x: jax.Array, ids: jax.Array, base: jax.Array | None) -> jax.Array:
     """Two launches: the rows of each id are a group where they lie, and the second product adds `base`."""
     rows, ids = x.reshape(-1, x.shape[-1]), ids.ravel()
-    offsets = np.arange(len(ids) + 1, dtype=np.int32) * (len(rows) // len(ids))
-    # XLA would replace a constant vector of this kind with a launch that computes it, but leaves a matrix alone.
-    groups = pg.Groups.from_offsets(lax.optimization_barrier(offsets[None]).ravel(), ids)
-    shrink = functools.partial(factors.shrink, rows, groups)
-    if isinstance(factors.a, pg.QArray):
-        shrunk = shrink()
-    else:
-        shrunk = _by_slot.shrink_or(shrink, rows, factors.a, ids, factors.scaling, factors.transposed)
-    expand, dtype = functools.partial(factors.expand, shrunk, groups), x.dtype
+    dtype, options = x.dtype, {}
     if base is not None:
         base, dtype = base.reshape(len(rows), -1), checks.common_dtype(x.dtype, base.dtype)
-        expand = functools.partial(expand, epilogue=pg.Epilogue(_plus, base), fill=base, out_dtype=dtype)
-    if isinstance(factors.b, pg.QArray) or factors.transposed:
-        result = expand()
+        options = {"epilogue": pg.Epilogue(_plus, base), "fill": base, "out_dtype": dtype}
+
+    def grouped() -> jax.Array:
+        offsets = np.arange(len(ids) + 1, dtype=np.int32) * (len(rows) // len(ids))
+        # XLA would replace a constant vector of this kind with a launch that computes it, but leaves a matrix alone.
+        groups = pg.Groups.from_offsets(lax.optimization_barrier(offsets[None]).ravel(), ids)
+        return factors.expand(factors.shrink(rows, groups), groups, **options)
+
+    if isinstance(factors.a, pg.QArray) or isinstance(factors.b, pg.QArray) or factors.transposed:
+        result = grouped()
     else:
-        result = _by_slot.expand_or(expand, shrunk, factors.b, ids, base, factors.splits, dtype)
+        scales = factors.scales.reshape(len(factors.scales) if factors.scales.ndim else 1, -1)
+        inputs = _by_slot.Inputs(rows, factors.a, factors.b, ids, scales, base)
+        result = _by_slot.by_slot_or(grouped, inputs, factors.splits, dtype)
     return result.reshape(*x.shape[:-1], -1)
 
 

@@ -46,12 +46,17 @@ class AdaptersTest(ProductTest):
         np.testing.assert_array_equal(wide(result[[1, 4]]), expected[[1, 4]])
 
     @parameterized.parameters(
-        (8, (1032, 8), F16, 2), (24, (16,), BF16, 2), (12, (8, 8), BF16, 1), (8, (12, 20), BF16, 1)
+        (8, 64, (2056, 8), F16, 2),
+        (24, 3, (16,), BF16, 2),
+        (12, 64, (8, 8), BF16, 2),
+        (88, 2001, (8, 16, 8), BF16, 2),  # A CTA has fewer threads than columns, and a thread two batches of lines.
+        (12, 64, (8,), BF16, 0),
+        (8, 64, (12, 20), BF16, 0),
     )
-    def test_other_sizes(self, rank, widths, dtype, by_slot):
-        x, ids = self.random(3, 2, 64, dtype=dtype), np.int32([1, -(2**31), 0])
+    def test_other_sizes(self, rank, inputs, widths, dtype, by_slot):
+        x, ids = self.random(3, 2, inputs, dtype=dtype), np.int32([1, -(2**31), 0])
         options = {"param_dtype": dtype, "b_initializer": nnx.initializers.normal(0.25), "rngs": nnx.Rngs(0)}
-        layer, serve = nn.MultiLoRA(64, rank, widths, 2, **options), jax.jit(nn.MultiLoRA.__call__)
+        layer, serve = nn.MultiLoRA(inputs, rank, widths, 2, **options), jax.jit(nn.MultiLoRA.__call__)
         shrunk = np.split(wide(x) @ wide(layer.lora_a[...])[[1, 0, 0]], len(widths), -1)
         rights = np.split(wide(layer.lora_b[...])[[1, 0, 0]], np.cumsum(widths)[:-1], -1)
         expected = np.concatenate([*map(np.matmul, shrunk, rights)], -1) * (ids >= 0)[:, None, None]

@@ -26,6 +26,10 @@ def load(memory: MemRef, element: Int, count: int, dtype: np.dtype, when: Int | 
     return widened(load_words(memory, element, count, dtype, when), dtype)
 
 
+def load_one(memory: MemRef, element: Int, dtype: np.dtype, when: Int) -> Register:
+    return widened([ptx.ld_global_unsigned(ptx.global_address(memory, element), 8 * dtype.itemsize, when)], dtype)[0]
+
+
 def store(memory: MemRef, element: Int, numbers: Sequence[Register], dtype: np.dtype) -> None:
     if dtype == jnp.float32:
         words = [*map(Int.bits_of, numbers)]

@@ -23,7 +23,10 @@ def ld_global(address: Int, bits: int) -> Register:
     return asm(f"ld.global.b{bits} $0, [$1];", address, returns=integer_type(bits))
 
 
-def ld_global_unsigned(address: Int, bits: int) -> Int:
+def ld_global_unsigned(address: Int, bits: int, when: Predicate = None) -> Int:
+    """Zero unless `when`."""
+    if when is not None:
+        return Int(asm(f"mov.b32 $0, 0; @$2 ld.global.u{bits} $0, [$1];", address, when, returns=integer_type()))
     return Int(asm(f"ld.global.u{bits} $0, [$1];", address, returns=integer_type()))
 
 

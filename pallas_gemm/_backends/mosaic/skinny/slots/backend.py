@@ -1,6 +1,7 @@
 """What dispatch asks of the products by slot. As in `sm90`, the rest of the folder is imported late."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,10 +44,10 @@ def run(
     arrays: Sequence[Arrays],
     configs: Sequence[SkinnyConfig],
     ids: jax.Array,
-    weights: jax.Array | None,
+    weights: jax.Array,
     device: Device,
 ) -> jax.Array:
-    """The result of the first product takes the place of the second's `x`. Without `weights`, there is no second."""
+    """The result of the first product takes the place of the second's `x`."""
     from pallas_gemm._backends.mosaic.skinny.plan import Plan
     from pallas_gemm._backends.mosaic.skinny.slots import kernels
 
@@ -57,19 +58,18 @@ def run(
 
     ids = ids.ravel()
     hidden = kernels.first_product(*ready(0, arrays[0].x), ids, device)
-    if weights is None:
-        return hidden
     weights = operands.as_float(weights, jnp.float32).reshape(-1, 1, 1)
     return kernels.second_product(*ready(1, hidden), ids, weights, device)
 
 
-def why_not_low_rank(slots: Slots) -> str | None:
+def why_not_low_rank(products: Sequence[Slots]) -> str | None:
     from pallas_gemm._backends.mosaic.skinny.slots import low_rank
 
-    return low_rank.why_not(slots.problem)
+    return low_rank.why_not(*(each.problem for each in products))
 
 
-def run_low_rank(slots: Slots, x: jax.Array, w: jax.Array, ids: jax.Array, base: jax.Array | None) -> jax.Array:
+def run_low_rank(products: Sequence[Slots], arrays: Sequence[Any], device: Device) -> jax.Array:
     from pallas_gemm._backends.mosaic.skinny.slots import low_rank
 
-    return low_rank.run(slots.problem, low_rank.Inputs(x, w, ids, base))
+    (first, second), (x, a, b, ids, scales, base) = products, arrays
+    return low_rank.expand(second.problem, low_rank.shrink(first.problem, x, a, ids, scales, device), b, ids, base)

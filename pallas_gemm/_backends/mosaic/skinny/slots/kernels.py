@@ -97,10 +97,7 @@ class _Product:
 
 
 def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, device: Device) -> jax.Array:
-    """From `x [tokens, 1, K]` to `[slots, 1, N]`. The row of a slot without an expert is not written.
-
-    With 16-bit weights, each id may be for an equal run of slots.
-    """
+    """From `x [tokens, 1, K]` to `[slots, 1, N]`. The row of a slot without an expert is not written."""
     product, [output] = _Product.of(slots, plan, device), plan.problem.outputs
     overlap = DependentLaunch(plan.config.dependent_launch)
 
@@ -109,8 +106,7 @@ def first_product(slots: Slots, plan: Plan, arrays: Arrays, ids: jax.Array, devi
         product.cta.declare(scratch.cta)
         overlap.start()
         team = heuristics.resident_rows(slots)
-        own = slot if ids.size == plan.problem.batch else quotient(slot, plan.problem.batch // ids.size)
-        expert, others = sharing.team_of(ids, slot, team) if team > 1 else (current_lanes().load(ids, own), [])
+        expert, others = sharing.team_of(ids, slot, team) if team > 1 else (current_lanes().load(ids, slot), [])
 
         @pl.when(product.has_expert(expert))
         def _() -> None:
