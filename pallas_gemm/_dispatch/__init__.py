@@ -22,7 +22,8 @@ _MODULES = {
     "xla": "pallas_gemm._backends.xla",
 }
 BACKENDS = tuple(_MODULES)
-_MOST_COLUMNS_TO_GATHER = 512  # Measured on Hopper.
+# Measured on Hopper. A forward product of 16-bit weights hides more of the gather than the others.
+_MOST_COLUMNS_TO_GATHER, _MOST_IN_PLAIN_FORWARD = 512, 1536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,9 +130,11 @@ def choose_extended(
     return None if fault else dataclasses.replace(choice, config=its_config)
 
 
-def wants_to_gather(columns: int, backend: str | None, recipe: str | None) -> bool:
+def wants_to_gather(columns: int, backend: str | None, recipe: str | None, is_plain_forward: bool = False) -> bool:
     """Each tile of columns gathers the rows anew, and a copy is made once. But a recipe would quantize that copy."""
-    return bool(backend or recipe) or columns <= _MOST_COLUMNS_TO_GATHER
+    return bool(backend or recipe) or columns <= (
+        _MOST_IN_PLAIN_FORWARD if is_plain_forward else _MOST_COLUMNS_TO_GATHER
+    )
 
 
 def load_slots_backend() -> SlotsBackend:

@@ -156,7 +156,11 @@ class ChoiceTest(parameterized.TestCase):
     @parameterized.parameters(({}, False), ({"backend": "blackwell"}, True), ({"recipe": "fp8"}, True))
     def test_wide_experts_get_a_copy_of_the_tokens_by_default(self, options, gathers):
         with pg.testing.simulate("sm_100"):
-            self.assertEqual(self.step(width=768, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
+            self.assertEqual(self.step(width=1024, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
+
+    def test_the_forward_product_gathers_wider_experts_than_the_backward_one(self):
+        with pg.testing.simulate("sm_90"):
+            self.assertEqual(self.step(width=768), [(3, True), (0, False), (3, False), (0, False)])
 
     @parameterized.parameters(jax.nn.gelu, _exact_gelu, jax.nn.mish, jax.nn.relu, jax.nn.softplus, jax.nn.elu)
     def test_derivatives_of_activations_are_fused(self, function):

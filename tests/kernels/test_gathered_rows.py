@@ -57,6 +57,7 @@ class HopperGatherTest(GatherTest):
         ("default", {"stages": 2}, {}),
         ("pair_along_m", HopperConfig(tile_m=32, pingpong=False, cluster_m=2), {}),
         ("pair_along_n", HopperConfig(tile_m=48, tile_n=64, cluster_n=2), {}),
+        ("wide", HopperConfig(tile_m=192, tile_n=256, pingpong=False), {}),
         ("float32", None, {"kinds": ("float32", "float32"), "k": 44}),
         ("fp8", None, {"kinds": _FP8, "k": 1200}),
         ("fp8_by_row", None, {"kinds": ("fp8_1xK", "fp8_1xK")}),

@@ -15,6 +15,8 @@ from pallas_gemm._backends.mosaic.sm90.mainloops.gradient import GradientMainloo
 from pallas_gemm._core import Device, Groups, WeightGradient, round_up
 from pallas_gemm.configs import HopperConfig
 
+# The producer's gather is what takes the time, so the largest tile wins, and a partner would only wait for it.
+_FOR_GATHERING = HopperConfig(tile_m=192, tile_n=256, row_step=BOX_COLUMNS, pingpong=False)
 # Only tuning tries these.
 _OTHER_SHAPES = (
     HopperConfig(tile_m=128, tile_n=128),
@@ -41,7 +43,9 @@ def configs(problem: WeightGradient, device: Device) -> list[HopperConfig]:
     shapes = (GradientMainloop if problem.format is None else Fp8GradientMainloop).shapes(problem.as_product)
     if factors.gathered_side(problem) == "x":  # It cannot be multicast, so a pair shares the other factor.
         shapes = tuple(dataclasses.replace(each, cluster_m=each.cluster_n, cluster_n=1) for each in shapes)
-    ranked = dict.fromkeys([*sorted(shapes, key=nanoseconds), *others])
+    is_wide = problem.format is None and any(problem.gathers) and problem.q > _FOR_GATHERING.tile_n // 2
+    first = [dataclasses.replace(_FOR_GATHERING, tile_m=min(_FOR_GATHERING.tile_m, rows))] * is_wide
+    ranked = dict.fromkeys([*first, *sorted(shapes, key=nanoseconds), *others])
     return [config for config in ranked if fault(problem, config) is None]
 
 

@@ -13,6 +13,7 @@ _SHARING_LOW_TILES = 1.15  # Two consumers take so much longer over such a tile 
 _WIDE_PAIR = HopperConfig(tile_m=160, tile_n=256, pingpong=False, cluster_m=2)
 _PINGPONG = HopperConfig(tile_m=192, tile_n=128)
 _PINGPONG_PAIR = dataclasses.replace(_PINGPONG, cluster_m=2)
+_FOR_GATHERING = HopperConfig(tile_m=192, tile_n=256, pingpong=False)  # It gathers each row half as often.
 _NARROW = HopperConfig(tile_m=128, tile_n=64)
 _SHAPES = (
     HopperConfig(tile_m=256, tile_n=128, pingpong=False, cluster_n=2),
@@ -44,6 +45,10 @@ class PlainMainloop(Mainloop[None]):
             return _PINGPONG if problem.gating else _NARROW
         if problem.mean_rows < 384:  # Reading the weights takes as long as multiplying, and clusters only add waiting.
             return _PINGPONG
+        if problem.source_rows is not None and problem.is_backward:  # Each of a pair would wait for the other's gather.
+            return _PINGPONG
+        if problem.source_rows is not None and problem.n >= 1024 and len(problem.results) < 2:
+            return _FOR_GATHERING
         # A pair along M reads the weights half as often. A long mainloop dwarfs an epilogue that is not hidden.
         if problem.k * problem.w_dtype.itemsize < 8192 or problem.n < 256 or problem.is_backward:
             return _PINGPONG_PAIR
