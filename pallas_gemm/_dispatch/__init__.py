@@ -22,8 +22,8 @@ _MODULES = {
     "xla": "pallas_gemm._backends.xla",
 }
 BACKENDS = tuple(_MODULES)
-# Measured on Hopper. A forward product of 16-bit weights hides more of the gather than the others.
-_MOST_COLUMNS_TO_GATHER, _MOST_IN_PLAIN_FORWARD = 512, 1536
+_MOST_COLUMNS_TO_GATHER = 512  # Measured on Hopper, as are the next.
+_ROWS_THAT_HIDE_A_GATHER, _MOST_COLUMNS_TO_HIDE = 8192, 1536  # In a forward product of 16-bit weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,11 +130,10 @@ def choose_extended(
     return None if fault else dataclasses.replace(choice, config=its_config)
 
 
-def wants_to_gather(columns: int, backend: str | None, recipe: str | None, is_plain_forward: bool = False) -> bool:
+def wants_to_gather(columns: int, backend: str | None, recipe: str | None, plain_forward_rows: int = 0) -> bool:
     """Each tile of columns gathers the rows anew, and a copy is made once. But a recipe would quantize that copy."""
-    return bool(backend or recipe) or columns <= (
-        _MOST_IN_PLAIN_FORWARD if is_plain_forward else _MOST_COLUMNS_TO_GATHER
-    )
+    is_hidden = plain_forward_rows >= _ROWS_THAT_HIDE_A_GATHER
+    return bool(backend or recipe) or columns <= (_MOST_COLUMNS_TO_HIDE if is_hidden else _MOST_COLUMNS_TO_GATHER)
 
 
 def load_slots_backend() -> SlotsBackend:

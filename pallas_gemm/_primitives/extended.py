@@ -74,8 +74,8 @@ def fused(product: Product, arrays: Arrays, results: Sequence[Result], gather: G
     product = product.for_running()
     problem = _problem(product, arrays)
     ways = [(dataclasses.replace(problem, results=tuple(results)), arrays)] if results else []
-    is_plain_forward = problem.w_dtype.itemsize == 2 and not product.derived
-    if gather is not None and _dispatch.wants_to_gather(problem.n, product.backend, product.recipe, is_plain_forward):
+    forward_rows = problem.m if problem.w_dtype.itemsize == 2 and not product.derived else 0
+    if gather is not None and _dispatch.wants_to_gather(problem.n, product.backend, product.recipe, forward_rows):
         gathering = dataclasses.replace(problem, results=tuple(results), source_rows=len(gather.source))
         ways.insert(0, (gathering, arrays._replace(x=gather.source, rows=gather.rows)))
     plain = across_blocks.without(problem)

@@ -140,12 +140,12 @@ class FullSizeTest(parameterized.TestCase):
 
 
 class ChoiceTest(parameterized.TestCase):
-    def arguments(self, width=256):
+    def arguments(self, width=256, tokens=1024):
         weights = shaped(8, 512, 2 * width), shaped(8, width, 512)
-        return shaped(1024, 512), *weights, shaped(1024, 2, dtype=jnp.int32), shaped(1024, 2, dtype=F32)
+        return shaped(tokens, 512), *weights, shaped(tokens, 2, dtype=jnp.int32), shaped(tokens, 2, dtype=F32)
 
-    def step(self, width=256, **options):
-        args = self.arguments(width)
+    def step(self, width=256, tokens=1024, **options):
+        args = self.arguments(width, tokens)
         return extensions(jax.grad(lambda *args: (pg.moe(*args, **options).astype(F32) ** 2).sum()), *args)
 
     @parameterized.parameters("sm_90", "sm_100")
@@ -156,11 +156,12 @@ class ChoiceTest(parameterized.TestCase):
     @parameterized.parameters(({}, False), ({"backend": "blackwell"}, True), ({"recipe": "fp8"}, True))
     def test_wide_experts_get_a_copy_of_the_tokens_by_default(self, options, gathers):
         with pg.testing.simulate("sm_100"):
-            self.assertEqual(self.step(width=1024, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
+            self.assertEqual(self.step(width=768, **options), [(3, gathers), (0, False), (3, gathers), (0, False)])
 
-    def test_the_forward_product_gathers_wider_experts_than_the_backward_one(self):
+    @parameterized.parameters((768, True), (1024, False))
+    def test_a_long_forward_product_gathers_for_wider_experts(self, width, gathers):
         with pg.testing.simulate("sm_90"):
-            self.assertEqual(self.step(width=768), [(3, True), (0, False), (3, False), (0, False)])
+            self.assertEqual(self.step(width, tokens=4096), [(3, gathers), (0, False), (3, False), (0, False)])
 
     @parameterized.parameters(jax.nn.gelu, _exact_gelu, jax.nn.mish, jax.nn.relu, jax.nn.softplus, jax.nn.elu)
     def test_derivatives_of_activations_are_fused(self, function):

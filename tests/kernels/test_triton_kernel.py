@@ -48,7 +48,7 @@ class ConfigTest(QuantizedTest):
         self.assert_close(result.mT if transpose_out else result, oracle.swiglu(sums[..., ::2], sums[..., 1::2]))
 
     @parameterized.parameters(
-        ({"tile_m": 48}, "tile_m: got 48, expected one of 16, 32"),
+        ({"tile_m": 40}, "tile_m: got 40, expected one of 16, 32"),
         ({"tile_k": 64.0}, "tile_k: got 64.0"),
         ({"warps": 3}, "warps: got 3"),
         ({"stages": 0}, "stages: got 0, expected a positive integer"),

@@ -43,12 +43,13 @@ class PlainMainloop(Mainloop[None]):
             return None
         if problem.n <= 64 or problem.mean_rows <= 32:
             return _PINGPONG if problem.gating else _NARROW
+        gathers = problem.source_rows is not None
+        if gathers and problem.mean_rows >= 256 and problem.n >= 1024 and len(problem.results) < 2:
+            return _FOR_GATHERING
         if problem.mean_rows < 384:  # Reading the weights takes as long as multiplying, and clusters only add waiting.
             return _PINGPONG
-        if problem.source_rows is not None and problem.is_backward:  # Each of a pair would wait for the other's gather.
+        if gathers and problem.is_backward:  # Each of a pair would wait for the other's gather.
             return _PINGPONG
-        if problem.source_rows is not None and problem.n >= 1024 and len(problem.results) < 2:
-            return _FOR_GATHERING
         # A pair along M reads the weights half as often. A long mainloop dwarfs an epilogue that is not hidden.
         if problem.k * problem.w_dtype.itemsize < 8192 or problem.n < 256 or problem.is_backward:
             return _PINGPONG_PAIR
