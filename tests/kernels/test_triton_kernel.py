@@ -146,7 +146,7 @@ class AuditTest(ProductTest):
 
     def test_missing_mask(self):
         self.config = TritonConfig(tile_m=16, panel_m=11)  # No other test has compiled it.
-        with mock.patch.object(kernel._Work, "_rows", property(lambda work: memory.Run(work.tile.row, 16))):
+        with mock.patch.object(kernel._Part, "_rows", property(lambda part: memory.Run(part.tile.row, 16))):
             self.assert_noticed("outside an array")
 
     def test_two_blocks_with_one_tile(self):
