@@ -56,9 +56,11 @@ def scale_add(sums: jax.Array, factors: jax.Array, total: jax.Array) -> jax.Arra
     return sums * factors + total
 
 
-def scale_add_at_once(sums: jax.Array, factors: jax.Array, total: jax.Array, threads: int) -> jax.Array:
+def scale_add_at_once(sums: jax.Array, factors: jax.Array, total: jax.Array, warps: int, device: Device) -> jax.Array:
     """In PTX. Left to itself, ptxas starts the step's next product first, and spills to hold the sums of both."""
-    own = max(sums.size // threads, 1)
+    if device.simulated:
+        return scale_add(sums, factors, total)
+    own = max(sums.size // (warps * device.warp_threads), 1)
     text = "".join(f"fma.rn.f32 ${i}, ${own + i}, ${2 * own + i}, ${3 * own + i}; " for i in range(own))
     text += "pmevent 0;"  # It only counts for a profiler, but ptxas moves nothing across it.
     registers, terms = ["=f"] * own + ["f"] * (3 * own), (sums, jnp.broadcast_to(factors, sums.shape), total)

@@ -18,6 +18,7 @@ from pallas_gemm._backends.triton.plan import (
     Plan,
     gradient_fault,
     instruction_dtype,
+    shifts_columns,
     why_not_block_scaled,
     why_not_packed,
 )
@@ -158,7 +159,7 @@ def _with_decoding(problem: Problem, config: TritonConfig, device: Device) -> Tr
 def _shares_a_multiprocessor(problem: Problem, device: Device) -> bool:
     """One block's FP8 sums are scaled while another's wgmma runs. A scale for each column too would spill registers."""
     format = problem.w_format
-    is_shifted = problem.plane_splits or (problem.gating == "halves" and problem.out_n % 64)
+    is_shifted = shifts_columns(problem, 64)  # Gate and up each have half of a square tile.
     has_few_scales = format is None or format.block_k is None or (format.block_rows > 1 and not is_shifted)
     is_aligned = problem.k % 16 == 0 and problem.transpose_rhs
     return device.arch == "sm_90" and fp8_meets_fp8(problem) and has_few_scales and is_aligned

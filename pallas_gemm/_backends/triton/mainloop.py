@@ -66,8 +66,8 @@ def _steps(plan: Plan, rows: list[Strip], weights: list[Strip], first: Scalar, e
             total = multiply_add(left, right.T, total, tf32=tf32)
             return awaited(total, plan.device) if plan.waits_in_each_step and is_last else total
         own = multiply_add(left, right.T, tf32=tf32)
-        if plan.bands_take_turns and not (is_last or plan.device.simulated):
-            return scale_add_at_once(own, factor, total, plan.config.warps * plan.device.warp_threads)
+        if plan.bands_take_turns and not is_last:
+            return scale_add_at_once(own, factor, total, plan.config.warps, plan.device)
         return scale_add(own, factor, total)
 
     def early(step: Scalar) -> _Scales:

@@ -13,7 +13,7 @@ from pallas_gemm._backends.triton import decoders, ptx_decoders
 from pallas_gemm._backends.triton.arithmetic import Stored
 from pallas_gemm._backends.triton.chips import computes_in_pairs
 from pallas_gemm._backends.triton.memory import Run, load
-from pallas_gemm._backends.triton.plan import Plan, can_be_packed
+from pallas_gemm._backends.triton.plan import Plan, can_be_packed, shifts_columns
 from pallas_gemm._core import Ref, Scalar, ceil_div, quotient
 from pallas_gemm._formats import E4M3, E8M0, FNUZ, FORMATS, Format
 from pallas_gemm._formats.encodings import FP4, INT4_ZERO
@@ -84,9 +84,8 @@ class Strip:
     def _lies_in_one_block(self) -> bool:
         """Whether the columns share their scales. The rows of `x` never do."""
         assert self._format is not None
-        problem = self.plan.problem
-        is_shifted = problem.plane_splits or (problem.gating == "halves" and problem.out_n % self.size)
-        return self._format.block_rows >= self.size and not is_shifted and len(self.plan.column_bands) == 1
+        is_shifted = shifts_columns(self.plan.problem, self.size) or len(self.plan.column_bands) > 1
+        return self._format.block_rows >= self.size and not is_shifted
 
     def sum_scales(self, step: Scalar) -> jax.Array | None:
         """The factor of each row's sum in a step, unless the scales are in the tile or wait for the total."""

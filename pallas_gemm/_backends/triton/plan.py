@@ -59,6 +59,11 @@ def why_not_block_scaled(problem: Problem, device: Device) -> str | None:
     return why_no_package(device)
 
 
+def shifts_columns(problem: Problem, width: int) -> bool:
+    """Whether a strip of `width` columns may start off a multiple of that, and so lie across blocks of scales."""
+    return bool(problem.plane_splits or (problem.gating == "halves" and problem.out_n % width))
+
+
 def _sides(sizes: tuple[int, ...]) -> list[int]:
     """Of one band or two."""
     return sorted([*sizes, *map(sum, itertools.combinations(sizes, 2))])

@@ -12,11 +12,10 @@ from pallas_gemm._backends.mosaic.sm90 import cost_model, kernel, plan
 from pallas_gemm._backends.mosaic.sm90.mainloops.base import Mainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.fp8_gradient import Fp8GradientMainloop
 from pallas_gemm._backends.mosaic.sm90.mainloops.gradient import GradientMainloop
+from pallas_gemm._backends.mosaic.sm90.mainloops.plain import FOR_GATHERING
 from pallas_gemm._core import Device, Groups, WeightGradient, round_up
 from pallas_gemm.configs import HopperConfig
 
-# The producer's gather is what takes the time, so the largest tile wins, and a partner would only wait for it.
-_FOR_GATHERING = HopperConfig(tile_m=192, tile_n=256, row_step=BOX_COLUMNS, pingpong=False)
 # Only tuning tries these.
 _OTHER_SHAPES = (
     HopperConfig(tile_m=128, tile_n=128),
@@ -38,15 +37,17 @@ def configs(problem: WeightGradient, device: Device) -> list[HopperConfig]:
     def nanoseconds(config: HopperConfig) -> float:
         return cost_model.nanoseconds(_mainloop(problem, config), 1, device)
 
-    rows = round_up(problem.p, BOX_COLUMNS)
-    others = [dataclasses.replace(each, tile_m=min(each.tile_m, rows), row_step=BOX_COLUMNS) for each in _OTHER_SHAPES]
+    def fitted(shape: HopperConfig) -> HopperConfig:
+        tile_m = min(shape.tile_m, round_up(problem.p, BOX_COLUMNS))
+        return dataclasses.replace(shape, tile_m=tile_m, row_step=BOX_COLUMNS)
+
     shapes = (GradientMainloop if problem.format is None else Fp8GradientMainloop).shapes(problem.as_product)
     if factors.gathered_side(problem) == "x":  # It cannot be multicast, so a pair shares the other factor.
         shapes = tuple(dataclasses.replace(each, cluster_m=each.cluster_n, cluster_n=1) for each in shapes)
-    is_wide = problem.format is None and any(problem.gathers) and problem.q > _FOR_GATHERING.tile_n // 2
-    first = [dataclasses.replace(_FOR_GATHERING, tile_m=min(_FOR_GATHERING.tile_m, rows))] * is_wide
-    ranked = dict.fromkeys([*first, *sorted(shapes, key=nanoseconds), *others])
-    return [config for config in ranked if fault(problem, config) is None]
+    ranked = [*sorted(shapes, key=nanoseconds), *map(fitted, _OTHER_SHAPES)]
+    if problem.format is None and any(problem.gathers) and problem.q > FOR_GATHERING.tile_n // 2:
+        ranked.insert(0, fitted(FOR_GATHERING))
+    return [config for config in dict.fromkeys(ranked) if fault(problem, config) is None]
 
 
 def fault(problem: WeightGradient, config: HopperConfig) -> str | None:

@@ -13,7 +13,8 @@ _SHARING_LOW_TILES = 1.15  # Two consumers take so much longer over such a tile 
 _WIDE_PAIR = HopperConfig(tile_m=160, tile_n=256, pingpong=False, cluster_m=2)
 _PINGPONG = HopperConfig(tile_m=192, tile_n=128)
 _PINGPONG_PAIR = dataclasses.replace(_PINGPONG, cluster_m=2)
-_FOR_GATHERING = HopperConfig(tile_m=192, tile_n=256, pingpong=False)  # It gathers each row half as often.
+# The producer's gather is what takes the time, so the largest tile wins, and a partner would only wait for it.
+FOR_GATHERING = HopperConfig(tile_m=192, tile_n=256, pingpong=False)
 _NARROW = HopperConfig(tile_m=128, tile_n=64)
 _SHAPES = (
     HopperConfig(tile_m=256, tile_n=128, pingpong=False, cluster_n=2),
@@ -45,7 +46,7 @@ class PlainMainloop(Mainloop[None]):
             return _PINGPONG if problem.gating else _NARROW
         gathers = problem.source_rows is not None
         if gathers and problem.mean_rows >= 256 and problem.n >= 1024 and len(problem.results) < 2:
-            return _FOR_GATHERING
+            return FOR_GATHERING
         if problem.mean_rows < 384:  # Reading the weights takes as long as multiplying, and clusters only add waiting.
             return _PINGPONG
         if gathers and problem.is_backward:  # Each of a pair would wait for the other's gather.
